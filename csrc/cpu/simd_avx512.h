@@ -1,0 +1,40 @@
+// Sixteen floats in an AVX-512 register. simd_portable.h describes the interface.
+#pragma once
+
+#include <immintrin.h>
+
+#include "common/float16.h"
+
+namespace ditfuse::avx512 {
+
+using Vec = __m512;
+constexpr int kLanes = 16;
+
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+inline Vec swap_pairs(Vec v) { return _mm512_permute_ps(v, 0xb1); }
+
+inline __m256i load_bits(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+inline void store_bits(void* to, __m256i bits) { _mm256_storeu_si256(static_cast<__m256i*>(to), bits); }
+
+inline Vec load(const float* from) { return _mm512_loadu_ps(from); }
+inline Vec load(const Half* from) { return _mm512_cvtph_ps(load_bits(from)); }
+inline Vec load(const BFloat16* from) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_bits(from)), 16));
+}
+
+inline void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
+inline void store(Half* to, Vec v) { store_bits(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Not the AVX512-BF16 instruction: it flushes subnormals, so results would depend on the processor.
+inline void store(BFloat16* to, Vec v) {
+  const __m512i bits = _mm512_castps_si512(v);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  const __m512i half_up = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+  const __mmask16 is_number = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
+  const __m512i rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000), is_number, half_up, odd);
+  store_bits(to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
+}
+
+}  // namespace ditfuse::avx512

@@ -1,0 +1,56 @@
+// A vector of floats in plain C++, for any processor. Each simd_*.h offers these same names.
+#pragma once
+
+#include "common/float16.h"
+
+namespace ditfuse::portable {
+
+constexpr int kLanes = 8;
+
+struct Vec {
+  float lane[kLanes];
+};
+
+template <class Lane>
+inline Vec from_lanes(Lane lane_at) {
+  Vec v;
+  for (int i = 0; i < kLanes; ++i) v.lane[i] = lane_at(i);
+  return v;
+}
+
+inline Vec splat(float x) {
+  return from_lanes([&](int) { return x; });
+}
+inline Vec operator+(Vec a, Vec b) {
+  return from_lanes([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Vec operator-(Vec a, Vec b) {
+  return from_lanes([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Vec operator*(Vec a, Vec b) {
+  return from_lanes([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// Exchanges lanes 0 and 1, 2 and 3, and so on.
+inline Vec swap_pairs(Vec v) {
+  return from_lanes([&](int i) { return v.lane[i ^ 1]; });
+}
+
+inline float sum(Vec v) {
+  const float* x = v.lane;
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+// Loads widen to fp32 and stores round to nearest even. Neither needs a vector-aligned address.
+template <class T>
+inline Vec load(const T* from) {
+  return from_lanes([&](int i) { return widen(from[i]); });
+}
+
+template <class T>
+inline void store(T* to, Vec v) {
+  for (int i = 0; i < kLanes; ++i) narrow(v.lane[i], to + i);
+}
+
+}  // namespace ditfuse::portable

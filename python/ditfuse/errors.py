@@ -1,0 +1,30 @@
+"""The errors and warnings that ditfuse raises on purpose. Their messages are meant to be shown as they are."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """An argument, option or file cannot be used. The command line exits with 2."""
+
+
+class BackendError(InputError):
+    """A backend that the caller named cannot run this call."""
+
+
+class RunError(RuntimeError):
+    """A valid request failed while running. The command line exits with 1."""
+
+
+class DitfuseWarning(UserWarning):
+    """The work goes on, but not quite as the caller may expect."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return f" (did you mean {close[0]}?)" if close else ""

@@ -1,0 +1,58 @@
+"""Argument checks that the ops share. They read shapes and dtypes only, so torch.compile traces through them."""
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+OutPair = tuple[Tensor | None, Tensor | None] | None
+
+
+def check_tensor(
+    name: str, tensor: Tensor, device: torch.device | None = None, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise InputError(f"{name} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if device is not None and tensor.device != device:
+        raise InputError(f"{name} is on {tensor.device}, but the op's input is on {device}")
+
+
+def shape_error(name: str, tensor: Tensor, expected: str) -> InputError:
+    return InputError(f"{name} has shape {list(tensor.shape)}; it must be {expected}")
+
+
+def check_input(name: str, tensor: Tensor, axes: str) -> None:
+    """The tensor whose device and sizes the others must follow; `axes` has a letter for each of its axes."""
+    check_tensor(name, tensor)
+    if tensor.ndim != len(axes):
+        raise shape_error(name, tensor, f"[{', '.join(axes)}]")
+
+
+def check_keys(name: str, k: Tensor, q: Tensor) -> None:
+    check_tensor(name, k, q.device, (q.dtype,))
+    if k.ndim != 4 or k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+        raise shape_error(name, k, f"[{q.shape[0]}, length, heads, {q.shape[3]}], to match q")
+
+
+def check_eps(eps: float) -> None:
+    if not eps >= 0:
+        raise InputError(f"eps is {eps}; it must be 0 or more")
+
+
+def split_out(out: OutPair) -> tuple[Tensor | None, Tensor | None]:
+    if out is None:
+        return None, None
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise InputError("this op has two results, so out must be a pair (a, b), either of which may be None")
+    return out[0], out[1]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the precision that the references compute in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

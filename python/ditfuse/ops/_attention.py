@@ -1,0 +1,144 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, widened
+from ._backends import ATTENTION_BACKENDS
+from ._masks import AttentionCall, logit_bias, query_slices
+from ._op import Op
+from ._sdpa import CPU_FLASH, SDPA
+from ._trial import Sampler
+from ._triton import triton_backend
+
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    kv_lens: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int = 128,
+    return_lse: bool = False,
+    backend: str | None = None,
+    out: Tensor | OutPair = None,
+) -> Any:
+    """softmax(scale * q k^T + key_bias) v for [B, S, H, D] tensors; k and v may have another length and fewer heads.
+
+    kv_lens ([B]) counts each sample's valid keys, and `causal` aligns the last query with the last of them.
+    key_bias is [B|1, S_kv]. block_mask is bool [B|1, H|1, ceil(S / n), ceil(S_kv / n)] for n = block_size; True
+    attends. With `return_lse` the result is (output, fp32 log-sum-exp [B, H, S]). A query with no keys gives zeros
+    and -inf.
+    """
+    check_input("q", q, "BSHD")
+    check_keys("k", k, q)
+    check_keys("v", v, q)
+    (batch, queries, heads, width), (keys, kv_heads) = q.shape, k.shape[1:3]
+    if v.shape != k.shape:
+        raise shape_error("v", v, f"{list(k.shape)}, like k")
+    if kv_heads == 0 or heads % kv_heads:
+        raise InputError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+    if kv_lens is not None:
+        check_tensor("kv_lens", kv_lens, q.device, INDEX_DTYPES)
+        if kv_lens.shape != (batch,):
+            raise shape_error("kv_lens", kv_lens, f"[{batch}]")
+    if key_bias is not None:
+        check_tensor("key_bias", key_bias, q.device)
+        if key_bias.shape != (batch, keys) and key_bias.shape != (1, keys):
+            raise shape_error("key_bias", key_bias, f"[{batch}, {keys}]")
+    if block_mask is not None:
+        _check_block_mask(block_mask, block_size, q, keys)
+    if isinstance(out, Tensor) and not return_lse:
+        outs: tuple[Tensor | None, Tensor | None] = (out, None)
+    elif out is None or return_lse:
+        outs = split_out(out)  # type: ignore[arg-type]
+    else:
+        raise InputError("out must be one tensor, unless return_lse is set")
+
+    scale = max(width, 1) ** -0.5 if scale is None else scale
+    call = AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, scale, causal, block_size, return_lse)
+    lse = ((batch, heads, queries), torch.promote_types(q.dtype, torch.float32)) if return_lse else None
+    results = ATTENTION(call, ((q.shape, q.dtype), lse), backend)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _check_block_mask(mask: Tensor, size: int, q: Tensor, keys: int) -> None:
+    check_tensor("block_mask", mask, q.device, (torch.bool,))
+    if size < 1:
+        raise InputError(f"block_size is {size}; it must be 1 or more")
+    batch, queries, heads, _ = q.shape
+    rows, columns = (queries + size - 1) // size, (keys + size - 1) // size
+    if mask.shape[2:] != (rows, columns) or mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads):
+        raise shape_error("block_mask", mask, f"[{batch} or 1, {heads} or 1, {rows}, {columns}] for blocks of {size}")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    logits = q @ k.mT * scale
+    logits = logits if bias is None else logits + bias
+    # Rows with no keys are computed from stand-in logits and then blanked, which keeps NaN out of gradients too.
+    empty = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    return (logits.softmax(-1) @ v).masked_fill(empty, 0), logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+
+
+class AttentionOp(Op):
+    name = "attention"
+    schema = (
+        "Tensor q, Tensor k, Tensor v, Tensor? kv_lens, Tensor? key_bias, Tensor? block_mask, "
+        "Tensor(a!) out, Tensor(b!)? lse, float scale, bool causal, int block_size, bool return_lse"
+    )
+    call_type = AttentionCall
+    outputs: ClassVar = {"out": ("q",), "lse": ()}
+    backend_names = ATTENTION_BACKENDS
+    trial_tolerance = 1.0
+
+    def reference(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+        (batch, queries, heads, _), (keys, kv_heads) = call.q.shape, call.k.shape[1:3]
+        q, k, v = widened(call.q), widened(call.k), widened(call.v)
+        if call.kv_lens is not None:
+            # Unused cache slots may hold anything, and 0 * NaN is NaN.
+            unused = (torch.arange(keys, device=q.device) >= call.kv_lens[:, None])[..., None, None]
+            k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
+        q, k, v = q.transpose(1, 2), *(t.transpose(1, 2).repeat_interleave(heads // kv_heads, 1) for t in (k, v))
+        with torch.autocast(q.device.type, enabled=False):
+            parts = [
+                _attend(q[:, :, rows], k, v, call.scale, logit_bias(call, rows, q.dtype))
+                for rows in query_slices(queries, batch * heads * keys)
+            ]
+        out = torch.cat([part.transpose(1, 2) for part, _ in parts], 1).to(call.q.dtype).contiguous()
+        return out, torch.cat([lse for _, lse in parts], 2) if call.return_lse else None
+
+    def check_values(self, call: AttentionCall) -> None:
+        if call.kv_lens is not None and not all(0 <= n <= call.k.shape[1] for n in call.kv_lens.tolist()):
+            raise InputError(f"kv_lens is {call.kv_lens.tolist()}; each must be from 0 to {call.k.shape[1]}")
+
+    def variant(self, call: AttentionCall) -> tuple:
+        return call.q.shape[3], call.causal, call.block_mask is not None and call.block_size
+
+    def sample(self, call: AttentionCall, draw: Sampler) -> AttentionCall:
+        batch, queries, keys, heads, size = 2, 37, 165, 2, call.block_size
+        kv_heads = heads if call.k.shape[2] == call.q.shape[2] else 1
+        kv_lens = draw(call.kv_lens, batch)
+        return call._replace(
+            q=draw(call.q, batch, queries, heads),
+            k=draw(call.k, batch, keys, kv_heads),
+            v=draw(call.v, batch, keys, kv_heads),
+            kv_lens=None if kv_lens is None else kv_lens.copy_(torch.tensor([keys - 3, 20])),
+            key_bias=draw(call.key_bias, batch, keys),
+            block_mask=draw(call.block_mask, batch, heads, -(-queries // size), -(-keys // size), below=3),
+            out=draw(call.out, batch, queries, heads),
+            lse=draw(call.lse, batch, heads, queries),
+            scale=call.q.shape[3] ** -0.5,
+        )
+
+
+ATTENTION = AttentionOp(cpu=CPU_FLASH, sdpa=SDPA, triton=triton_backend("attention"))

@@ -1,0 +1,71 @@
+"""What a backend is, and which one a call asks for."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import BackendError
+from ._arguments import KERNEL_DTYPES
+
+KERNEL_BACKENDS = ("cuda", "hip", "triton", "cpu", "torch")
+ATTENTION_BACKENDS = (*KERNEL_BACKENDS, "sdpa")
+
+# A NamedTuple of one op's arguments, outputs included. The first is the tensor that decides the device.
+Call = Any
+
+
+class Backend(NamedTuple):
+    run: Callable[[Call], None]
+    # Why it cannot take this call, or None.
+    refusal: Callable[[Call], str | None]
+    # Whether each variant is compared with the reference before its first use.
+    needs_trial: bool = False
+
+
+def dtype_refusal(call: Call) -> str | None:
+    if any(getattr(value, "dtype", None) is torch.float64 for value in call):
+        return f"it takes {', '.join(map(str, KERNEL_DTYPES))}, not torch.float64"
+    return None
+
+
+def backend_order(op: str, device: torch.device | str) -> tuple[str, ...]:
+    """The backends that automatic mode tries for the op of this name on a device, first to last."""
+    kind = device.type if isinstance(device, torch.device) else torch.device(device).type
+    if kind == "cpu":
+        return ("cpu", "torch")
+    portable = ("triton", "torch") if kind == "cuda" else ("torch",)
+    return ("sdpa", *portable) if op == "attention" else portable
+
+
+def check_name(name: str, known: tuple[str, ...]) -> None:
+    if name != "auto" and name not in known:
+        raise BackendError(f"there is no backend {name!r} for this op; choose auto or one of {', '.join(known)}")
+
+
+_scoped: ContextVar[tuple[str | None, str | None]] = ContextVar("ditfuse_backends", default=(None, None))
+
+
+@contextlib.contextmanager
+def use_backend(kernels: str | None = None, *, attention: str | None = None) -> Iterator[None]:
+    """Name the backend for ops called without one, in this block and thread. `attention` overrides it for that op."""
+    check_name(kernels or "auto", KERNEL_BACKENDS)
+    check_name(attention or "auto", ATTENTION_BACKENDS)
+    outer_kernels, outer_attention = _scoped.get()
+    token = _scoped.set((kernels or outer_kernels, attention or kernels or outer_attention))
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+def default_name(op: str) -> str:
+    if scoped := _scoped.get()[op == "attention"]:
+        return scoped
+    name = os.environ.get("DITFUSE_BACKEND") or "auto"
+    if name != "auto" and name not in ATTENTION_BACKENDS:
+        raise BackendError(f"DITFUSE_BACKEND is {name!r}; it must be auto or one of {', '.join(ATTENTION_BACKENDS)}")
+    return name if op == "attention" or name in KERNEL_BACKENDS else "auto"

@@ -1,0 +1,46 @@
+"""One attention call, and its masks as an additive bias for a slice of the queries."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Queries are taken in slices of about this many scores, so memory never grows with the square of the length.
+SCORES_PER_SLICE = 2**24
+
+
+class AttentionCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    kv_lens: Tensor | None
+    key_bias: Tensor | None
+    block_mask: Tensor | None
+    out: Tensor | None
+    lse: Tensor | None
+    scale: float
+    causal: bool
+    block_size: int
+    return_lse: bool
+
+
+def query_slices(queries: int, scores_per_query: int) -> list[slice]:
+    step = max(1, SCORES_PER_SLICE // max(1, scores_per_query))
+    return [slice(start, min(start + step, queries)) for start in range(0, max(1, queries), step)]
+
+
+def logit_bias(call: AttentionCall, rows: slice, dtype: torch.dtype) -> Tensor | None:
+    """What to add to the scaled logits of these queries: [B|1, H|1, rows|1, S_kv], -inf where hidden."""
+    if call.kv_lens is None and call.key_bias is None and call.block_mask is None and not call.causal:
+        return None
+    device, length = call.q.device, call.k.shape[1]
+    keys, queries = torch.arange(length, device=device), torch.arange(rows.start, rows.stop, device=device)[:, None]
+    valid_keys = length if call.kv_lens is None else call.kv_lens.view(-1, 1, 1, 1).clamp(0, length)
+    visible = keys < valid_keys
+    if call.causal:
+        visible = keys <= queries + (valid_keys - call.q.shape[1])
+    if call.block_mask is not None:
+        visible = visible & call.block_mask[:, :, queries // call.block_size, keys // call.block_size]
+    bias = torch.zeros(1, length, device=device) if call.key_bias is None else call.key_bias
+    return torch.where(visible, bias.to(dtype)[:, None, None], -math.inf)

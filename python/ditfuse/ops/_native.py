@@ -1,0 +1,71 @@
+"""The backend that calls the compiled C++ module, with pointers, sizes and strides."""
+
+import functools
+import importlib
+import json
+import os
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..errors import BackendError, DitfuseWarning, first_line
+from ._backends import Backend, Call, dtype_refusal
+
+# The order is that of DType in csrc/common/arguments.h.
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
+
+
+def build_info() -> dict[str, str]:
+    """What the build did for each kind of device, in its own words."""
+    file = Path(__file__).parents[1] / "build_info.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+@functools.cache
+def cpu_module() -> ModuleType | str:
+    """The module, or why it is missing."""
+    try:
+        return importlib.import_module("ditfuse._cpu")
+    except ModuleNotFoundError:
+        reason = "the C++ kernels were " + build_info().get("cpu", "not built (ditfuse is not installed)")
+    except ImportError as error:
+        reason = f"the C++ kernels do not load ({first_line(error)})"
+    slower = "On the CPU, norm, modulate and RoPE run in plain PyTorch, several times slower."
+    warnings.warn(f"{reason}. {slower}", DitfuseWarning, stacklevel=2)
+    return reason
+
+
+def instruction_set(module: ModuleType) -> str:
+    """The fastest that this processor has, unless DITFUSE_CPU_ISA names another."""
+    name = os.environ.get("DITFUSE_CPU_ISA") or module.instruction_sets[0]
+    if name not in module.instruction_sets:
+        raise BackendError(f"DITFUSE_CPU_ISA is {name!r}; this processor has {', '.join(module.instruction_sets)}")
+    return name
+
+
+def as_fields(call: Call) -> tuple:
+    """The call as csrc/common/binding.h reads it."""
+    return tuple(
+        (v.data_ptr(), DTYPE_CODES[v.dtype], v.itemsize, v.shape, v.stride()) if isinstance(v, Tensor) else v
+        for v in call
+    )
+
+
+def cpu_backend(kernel: str) -> Backend:
+    def refusal(call: Call) -> str | None:
+        if not call[0].is_cpu:
+            return f"the tensors are on {call[0].device}"
+        module = cpu_module()
+        return module if isinstance(module, str) else dtype_refusal(call)
+
+    def run(call: Call) -> None:
+        module = cpu_module()
+        assert not isinstance(module, str)
+        position = module.instruction_sets.index(instruction_set(module))
+        # OpenMP's own thread count follows torch's only on the thread that set it.
+        getattr(module, kernel)(as_fields(call), position, torch.get_num_threads())
+
+    return Backend(run, refusal)

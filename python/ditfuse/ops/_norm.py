@@ -1,0 +1,196 @@
+"""Gated residual, LayerNorm or RMSNorm, and modulation: three ops on one kernel."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ._arguments import INDEX_DTYPES, OutPair, check_eps, check_input, check_tensor, shape_error, split_out, widened
+from ._native import cpu_backend
+from ._op import Op
+from ._trial import Sampler
+from ._triton import triton_backend
+
+
+def norm_modulate(
+    x: Tensor,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    rms: bool = False,
+    index: Tensor | None = None,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """(norm(x) * weight + bias) * (1 + scale) + shift, with LayerNorm, or RMSNorm when `rms`.
+
+    x is [B, S, C]. scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
+    tokens, unless `index` ([S] or [B|1, S]) names each token's row.
+    """
+    call = _checked(NormCall(x, None, None, scale, shift, weight, bias, index, out, None, eps, rms))
+    return NORM(call, ((x.shape, x.dtype), None), backend)[0]
+
+
+def gated_residual(
+    residual: Tensor,
+    x: Tensor,
+    gate: Tensor | None = None,
+    *,
+    index: Tensor | None = None,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """residual + gate * x, in the residual's dtype. gate is laid out like `norm_modulate`'s scale."""
+    check_tensor("residual", residual)
+    call = _checked(NormCall(x, residual, gate, None, None, None, None, index, None, out, 0.0, False, normed=False))
+    return NORM(call, (None, (x.shape, residual.dtype)), backend)[0]
+
+
+def residual_norm_modulate(
+    residual: Tensor,
+    x: Tensor,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    rms: bool = False,
+    index: Tensor | None = None,
+    backend: str | None = None,
+    out: OutPair = None,
+) -> tuple[Tensor, Tensor]:
+    """`gated_residual`, then `norm_modulate` of its result as stored, in one pass.
+
+    Returns (normed, new residual), in x's dtype and the residual's.
+    """
+    check_tensor("residual", residual)
+    call = _checked(NormCall(x, residual, gate, scale, shift, weight, bias, index, *split_out(out), eps, rms))
+    normed, stored = NORM(call, ((x.shape, x.dtype), (x.shape, residual.dtype)), backend)
+    return normed, stored
+
+
+class NormCall(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    gate: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    row_index: Tensor | None
+    out: Tensor | None
+    residual_out: Tensor | None
+    eps: float
+    rms: bool
+    normed: bool = True
+
+
+def _checked(call: NormCall) -> NormCall:
+    """The call with every table as [B|1, G, C] and the index as [B|1, S]."""
+    x, index = call.x, call.row_index
+    check_input("x", x, "BSC")
+    check_eps(call.eps)
+    batch, tokens, width = x.shape
+    for name, tensor, shape in (
+        ("residual", call.residual, x.shape),
+        ("weight", call.weight, (width,)),
+        ("bias", call.bias, (width,)),
+    ):
+        if tensor is not None:
+            check_tensor(name, tensor, x.device)
+            if tensor.shape != shape:
+                raise shape_error(name, tensor, str(list(shape)))
+    if index is not None:
+        check_tensor("index", index, x.device, INDEX_DTYPES)
+        if index.shape != (tokens,) and index.shape != (1, tokens) and index.shape != (batch, tokens):
+            raise shape_error("index", index, f"[{tokens}] or [{batch}, {tokens}]")
+        index = index if index.ndim == 2 else index[None]
+    gate = _checked_table("gate", call.gate, x, index)
+    scale = _checked_table("scale", call.scale, x, index)
+    shift = _checked_table("shift", call.shift, x, index)
+    return NormCall(x, call.residual, gate, scale, shift, call.weight, call.bias, index, *call[8:])
+
+
+def _checked_table(name: str, given: Tensor | None, x: Tensor, index: Tensor | None) -> Tensor | None:
+    if given is None:
+        return None
+    check_tensor(name, given, x.device)
+    batch, tokens, width = x.shape
+    table = given[None, None] if given.ndim == 1 else given[:, None] if given.ndim == 2 else given
+    if table.ndim != 3 or table.shape[2] != width or (table.shape[0] != 1 and table.shape[0] != batch):
+        raise shape_error(name, given, f"[{width}], [B, {width}] or [B, G, {width}], where B is {batch} or 1")
+    rows = table.shape[1]
+    if tokens and (rows == 0 or (index is None and tokens % rows)):
+        raise InputError(f"{name} has {rows} rows, which cannot share {tokens} tokens equally; pass index= to name rows")
+    return table
+
+
+def _per_token(table: Tensor, call: NormCall) -> Tensor:
+    batch, tokens, _ = call.x.shape
+    table, rows = widened(table), table.shape[1]
+    if rows == 1:
+        return table
+    if call.row_index is None:
+        return table.repeat_interleave(tokens // max(rows, 1), dim=1)
+    index = call.row_index.long()[..., None].expand(call.x.shape)
+    return table.expand(batch, -1, -1).gather(1, index)
+
+
+class NormOp(Op):
+    name = "norm_modulate"
+    schema = (
+        "Tensor x, Tensor? residual, Tensor? gate, Tensor? scale, Tensor? shift, Tensor? weight, Tensor? bias, "
+        "Tensor? row_index, Tensor(a!)? out, Tensor(b!)? residual_out, float eps, bool rms, bool normed"
+    )
+    call_type = NormCall
+    outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual")}
+
+    def reference(self, call: NormCall) -> tuple[Tensor | None, Tensor | None]:
+        y, stored = widened(call.x), None
+        if call.residual is not None:
+            y = widened(call.residual) + (y if call.gate is None else y * _per_token(call.gate, call))
+            stored = y.to(call.residual.dtype).contiguous()
+            y = widened(stored)
+        if not call.normed:
+            return None, stored
+        if call.rms:
+            y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + call.eps)
+        else:
+            y = torch.nn.functional.layer_norm(y, y.shape[-1:], eps=call.eps)
+        if call.weight is not None:
+            y = y * call.weight
+        if call.bias is not None:
+            y = y + call.bias
+        if call.scale is not None:
+            y = y * (1 + _per_token(call.scale, call))
+        if call.shift is not None:
+            y = y + _per_token(call.shift, call)
+        return y.to(call.x.dtype).contiguous(), stored
+
+    def check_values(self, call: NormCall) -> None:
+        if call.row_index is None or call.row_index.numel() == 0:
+            return
+        low, high = map(int, torch.aminmax(call.row_index))
+        for name, table in (("gate", call.gate), ("scale", call.scale), ("shift", call.shift)):
+            if table is not None and table.shape[1] > 1 and not 0 <= low <= high < table.shape[1]:
+                raise InputError(f"index runs from {low} to {high}, but {name} has rows 0 to {table.shape[1] - 1}")
+
+    def variant(self, call: NormCall) -> tuple:
+        return call.x.shape[2], call.rms
+
+    def sample(self, call: NormCall, draw: Sampler) -> NormCall:
+        batch, tokens, rows = 2, 6, 3
+        x = draw(call.x, batch, tokens)
+        residual, out, residual_out = (draw(t, batch, tokens) for t in (call.residual, call.out, call.residual_out))
+        gate, scale, shift = (draw(table, batch, rows) for table in (call.gate, call.scale, call.shift))
+        weight, bias, index = draw(call.weight), draw(call.bias), draw(call.row_index, batch, tokens, below=rows)
+        return NormCall(x, residual, gate, scale, shift, weight, bias, index, out, residual_out, 1e-2, *call[11:])
+
+
+NORM = NormOp(cpu=cpu_backend("norm_modulate"), triton=triton_backend("norm_modulate"))

@@ -1,0 +1,90 @@
+"""Attention backends that call PyTorch's own fused kernels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._backends import Backend
+from ._linear import multiplies_natively
+from ._masks import AttentionCall, logit_bias, query_slices
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _cpu_refusal(call: AttentionCall) -> str | None:
+    return None if call.q.is_cpu else f"the tensors are on {call.q.device}"
+
+
+def _run_cpu_flash(call: AttentionCall) -> None:
+    assert call.out is not None
+    if call.kv_lens is None:
+        _cpu_flash(call, call.out, call.lse)
+        return
+    # Cutting the keys short saves their work, and keeps whatever lies beyond them out of the sums.
+    for i, keys in enumerate(call.kv_lens.tolist()):
+        sample = slice(i, i + 1)
+        bias, mask = (t if t is None or len(t) == 1 else t[sample] for t in (call.key_bias, call.block_mask))
+        q, k, v = call.q[sample], call.k[sample, :keys], call.v[sample, :keys]
+        bias = None if bias is None else bias[:, :keys]
+        alone = call._replace(q=q, k=k, v=v, kv_lens=None, key_bias=bias, block_mask=mask)
+        _cpu_flash(alone, call.out[sample], None if call.lse is None else call.lse[sample])
+
+
+def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+    (batch, queries, heads, _), keys = call.q.shape, call.k.shape[1]
+    if keys == 0:
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-math.inf)
+        return
+    q, k, v, out = _heads_first(call.q, call.k, call.v, out)
+    if not multiplies_natively(q.dtype):
+        q, k, v = q.float(), k.float(), v.float()
+    # A mask that differs from query to query is built a slice at a time.
+    mask_per_query = batch * keys * (heads if call.block_mask is not None else call.causal)
+    for rows in query_slices(queries, mask_per_query):
+        bias = logit_bias(call, rows, torch.promote_types(q.dtype, torch.float32))
+        # Called by name because the public function has no log-sum-exp, and may choose to build every score.
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        part, part_lse = flash(q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
+        if bias is not None:
+            empty = bias.amax(-1) == -math.inf
+            part, part_lse = part.masked_fill_(empty[..., None], 0), part_lse.masked_fill_(empty, -math.inf)
+        out[:, :, rows] = part
+        if lse is not None:
+            lse[:, :, rows] = part_lse
+
+
+def _sdpa_refusal(call: AttentionCall) -> str | None:
+    if call.q.is_cpu:
+        return None
+    if call.kv_lens is not None or call.key_bias is not None or call.block_mask is not None or call.return_lse:
+        return "off the CPU it takes no kv_lens, key_bias, block_mask or return_lse"
+    if call.causal and call.q.shape[1] != call.k.shape[1]:
+        return "off the CPU it needs q and k of one length for causal attention"
+    if call.q.is_cuda:
+        cuda = torch.backends.cuda
+        grouped = call.q.shape[2] != call.k.shape[2]
+        params = cuda.SDPAParams(*_heads_first(call.q, call.k, call.v), None, 0.0, call.causal, grouped)
+        fused = (cuda.can_use_flash_attention, cuda.can_use_cudnn_attention, cuda.can_use_efficient_attention)
+        if not any(can_use(params) for can_use in fused):
+            return "PyTorch has no fused kernel for these tensors"
+    return None
+
+
+def _run_sdpa(call: AttentionCall) -> None:
+    if call.q.is_cpu:
+        _run_cpu_flash(call)
+        return
+    assert call.out is not None
+    q, k, v, out = _heads_first(call.q, call.k, call.v, call.out)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with torch.autocast(q.device.type, enabled=False):
+        out.copy_(sdpa(q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]))
+
+
+CPU_FLASH = Backend(_run_cpu_flash, _cpu_refusal)
+SDPA = Backend(_run_sdpa, _sdpa_refusal)

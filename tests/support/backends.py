@@ -1,0 +1,40 @@
+"""The backends that the op tests cover, and how each is reached on this machine."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from ditfuse.ops import _native
+
+GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+NAMES = ["torch", "cpu-avx512", "cpu-avx2", "cpu-portable", "triton"]
+
+
+def unavailable(reason):
+    """CI installs everything, so there a missing tool is a failure."""
+    (pytest.fail if os.environ.get("DITFUSE_TEST_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def prepare_triton():
+    if HAS_TRITON and not GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+        from support import triton_bf16
+
+        triton_bf16.install()
+
+
+def select(label, monkeypatch):
+    name, _, variant = label.partition("-")
+    if name == "cpu":
+        module = _native.cpu_module()
+        if isinstance(module, str):
+            unavailable(module)
+        if variant not in module.instruction_sets:
+            pytest.skip(f"this processor has no {variant}")
+        monkeypatch.setenv("DITFUSE_CPU_ISA", variant)
+    if name == "triton" and not HAS_TRITON:
+        unavailable("Triton is not installed")
+    return name, "cuda" if GPU and name != "cpu" else "cpu"

@@ -1,0 +1,110 @@
+"""Runs an op and holds its result to the error bound that ditfuse promises."""
+
+import math
+
+import torch
+
+from ditfuse import ops
+from support import formulas
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def in_dtype(dtype, formula, *args, **kwargs):
+    def cast(value):
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    return formula(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+class Expected:
+    """A formula's result in float64, and how far eager PyTorch is from it. Made before an op can overwrite its input."""
+
+    def __init__(self, formula, *args, **kwargs):
+        self.dtype = args[0].dtype
+        self.exact = in_dtype(torch.float64, formula, *args, **kwargs)
+        fp32_error = (in_dtype(torch.float32, formula, *args, **kwargs) - self.exact).abs().max()
+        self.fp32_noise = 4 * fp32_error + 2**-21 * self.exact.abs().max()
+        self.eager_error = (formula(*args, **kwargs).to(self.dtype) - self.exact).norm()
+
+    def check(self, result, dtype=None):
+        """Each element is one rounding from the exact value, and the whole is no worse than eager."""
+        assert result.shape == self.exact.shape
+        assert result.dtype == (dtype or self.dtype)
+        info, error = torch.finfo(result.dtype), (result - self.exact).abs()
+        one_rounding = info.eps / 2 * self.exact.abs().clamp(min=info.smallest_normal)
+        assert (error <= one_rounding + self.fp32_noise).all(), f"largest error {error.max():.3g}"
+        if result.dtype == self.dtype:
+            assert error.norm() <= self.eager_error + self.fp32_noise * math.sqrt(error.numel())
+
+
+def norm_modulate(backend, *args, out=None, **kwargs):
+    expected = Expected(formulas.norm_modulate, *args, **kwargs)
+    result = ops.norm_modulate(*args, **kwargs, backend=backend, out=out)
+    expected.check(result)
+    assert out is None or result is out
+
+
+def gated_residual(backend, *args, out=None, **kwargs):
+    expected = Expected(formulas.gated_residual, *args, **kwargs)
+    result = ops.gated_residual(*args, **kwargs, backend=backend, out=out)
+    expected.check(result)
+    assert out is None or result is out
+
+
+def residual_norm_modulate(backend, residual, x, gate=None, scale=None, shift=None, *, out=None, **kwargs):
+    expected = Expected(formulas.gated_residual, residual, x, gate, index=kwargs.get("index"))
+    normed, stored = ops.residual_norm_modulate(residual, x, gate, scale, shift, **kwargs, backend=backend, out=out)
+    expected.check(stored)
+    Expected(formulas.norm_modulate, stored, scale, shift, **kwargs).check(normed, x.dtype)
+    assert all(given is None or given is made for given, made in zip(out or (), (normed, stored), strict=False))
+
+
+def qk_norm_rope(backend, q, k, q_weight=None, k_weight=None, cos=None, sin=None, *, out=None, **kwargs):
+    expected = [Expected(formulas.norm_rope, x, w, cos, sin, **kwargs) for x, w in ((q, q_weight), (k, k_weight))]
+    results = ops.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, **kwargs, backend=backend, out=out)
+    for wanted, result, given in zip(expected, results, out or (None, None), strict=True):
+        wanted.check(result)
+        assert given is None or given is result
+
+
+def attention(backend, q, k, v, *, out=None, **kwargs):
+    """No worse than SDPA in the same dtype, give or take rounding the probabilities."""
+    exact, exact_lse = in_dtype(torch.float64, formulas.attention, q, k, v, **kwargs)
+    sdpa_error = formulas.attention(q, k, v, **kwargs)[0] - exact
+    result, lse = ops.attention(q, k, v, **kwargs, return_lse=True, backend=backend, out=out)
+    assert (result.dtype, result.shape, lse.dtype) == (q.dtype, q.shape, torch.float32)
+    rounding = max(torch.finfo(q.dtype).eps / 2, 1e-6)
+    assert (result - exact).norm() <= sdpa_error.norm() + rounding * exact.norm()
+    assert (result - exact).abs().max() <= 2 * sdpa_error.abs().max() + 2 * rounding * exact.abs().max()
+    # PyTorch's CPU kernel takes a quick exponential for 16-bit inputs, good to about 1e-4.
+    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5 if q.dtype == torch.float32 else 2e-4)
+
+
+def random(*shape, dtype=torch.float32):
+    """Neither centred nor of unit size, so that a missing mean, weight or `1 +` shows."""
+    return (torch.randn(shape) * 1.7 + 0.4).to(dtype)
+
+
+def angles(*shape):
+    theta = torch.rand(shape) * 2 * math.pi
+    return theta.cos(), theta.sin()
+
+
+class Guarded:
+    """A view with a margin round every axis, filled with a value that must survive and must not be read."""
+
+    def __init__(self, *shape, dtype, margin=1, fill=-1984.0):
+        self.fill = fill
+        self.buffer = torch.full([size + 2 * margin for size in shape], fill, dtype=dtype)
+        self.inner = tuple(slice(margin, margin + size) for size in shape)
+        self.view = self.buffer[self.inner]
+
+    def check(self):
+        margins = self.buffer.clone()
+        margins[self.inner] = self.fill
+        assert (margins == self.fill).all(), "something was written outside the output"
+
+
+def amid_nans(tensor, margin=1):
+    return Guarded(*tensor.shape, dtype=tensor.dtype, margin=margin, fill=math.nan).view.copy_(tensor)

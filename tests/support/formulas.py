@@ -1,0 +1,69 @@
+"""The ops as a model's author would write them, sharing no code with ditfuse. They compute in their input's dtype."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def per_token(table, x, index=None):
+    batch, tokens, width = x.shape
+    table = table.reshape(1, 1, width) if table.ndim == 1 else table.reshape(len(table), -1, width)
+    if table.shape[1] == 1:
+        return table
+    rows = torch.arange(tokens, device=x.device) * table.shape[1] // tokens if index is None else index.long()
+    return table.expand(batch, -1, -1)[torch.arange(batch, device=x.device)[:, None], rows.expand(batch, tokens)]
+
+
+def norm_modulate(x, scale=None, shift=None, *, weight=None, bias=None, eps=1e-6, rms=False, index=None):
+    y = (F.rms_norm if rms else F.layer_norm)(x, x.shape[-1:], eps=eps)
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    y = y if scale is None else y * (1 + per_token(scale, x, index))
+    return y if shift is None else y + per_token(shift, x, index)
+
+
+def gated_residual(residual, x, gate=None, *, index=None):
+    return residual + (x if gate is None else x * per_token(gate, x, index))
+
+
+def norm_rope(x, weight=None, cos=None, sin=None, *, eps=1e-6, interleaved=True):
+    if weight is not None:
+        groups = x.reshape(*x.shape[:2], -1, len(weight))
+        x = (F.rms_norm(groups, weight.shape, eps=eps) * weight).reshape(x.shape)
+    if cos is None:
+        return x
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    turned = x.to(torch.promote_types(x.dtype, cos.dtype), copy=True)
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., second] * cos + x[..., first] * sin
+    return turned
+
+
+def attention_bias(q, k, *, causal=False, kv_lens=None, key_bias=None, block_mask=None, block_size=128):
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    bias = q.new_zeros(batch, heads, queries, keys, dtype=torch.float64)
+    if key_bias is not None:
+        bias += key_bias[:, None, None]
+    if block_mask is not None:
+        allowed = block_mask.repeat_interleave(block_size, 2).repeat_interleave(block_size, 3)
+        bias.masked_fill_(~allowed[:, :, :queries, :keys], -math.inf)
+    for sample, valid in zip(bias, [keys] * batch if kv_lens is None else kv_lens.tolist(), strict=True):
+        sample[..., valid:] = -math.inf
+        if causal:
+            sample.masked_fill_(torch.ones_like(sample[0], dtype=torch.bool).triu(valid - queries + 1), -math.inf)
+    return bias
+
+
+def attention(q, k, v, *, scale=None, **masks):
+    """(output, log-sum-exp), through SDPA in the input's dtype."""
+    bias = attention_bias(q, k, **masks)
+    group = q.shape[2] // k.shape[2]
+    q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    lse = (q.double() @ k.double().mT * scale + bias).logsumexp(-1)
+    out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale)
+    return torch.where(lse[..., None] == -math.inf, 0, out).transpose(1, 2), lse

@@ -1,0 +1,164 @@
+"""Flash attention: out = softmax(scale * q k^T + key_bias) v, one program a tile of queries of one head.
+
+Keys arrive a tile at a time. Each query keeps its largest logit so far, and its sum and output relative to that.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from .common import current_target, enqueue, kernel, stride_unit, strided
+
+WIDEST_HEAD, SMALLEST_TILE = 512, 16
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tiling(target: Any, padded_width: int, itemsize: int, biased: bool) -> Tiling:
+    """The largest tiles that compile without spills and fit in shared memory. None has been tuned on a GPU."""
+    amd = target is not None and target.backend == "hip"
+    if itemsize == 4:
+        return Tiling(32, 32, 4, 1) if padded_width <= 64 else Tiling(16, 16, 4, 1)
+    if padded_width > 128:
+        return Tiling(32 if padded_width == 256 else 16, 16, 4, 1)
+    return Tiling(128, 32, 4, 1) if amd else Tiling(128, 32 if biased else 64, 8, 2)
+
+
+# fmt: off
+@triton.jit
+def _add_keys(
+    top: tensor, total: tensor, result: tensor, q: tensor, k: tensor, k_token: tensor, v: tensor, v_token: tensor,
+    key_bias: tensor, start: tensor, keys: tensor, last_key: tensor, scale: tensor,
+    EDGE: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TILE_KEYS: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tensor:
+    # fmt: on
+    """Fold in one tile of keys. Only an EDGE tile can hold keys that are past the end or after a query."""
+    tile, columns = tl.arange(0, TILE_KEYS), tl.arange(0, BLOCK)[None, :]
+    positions = start + tile
+    inside = columns < WIDTH
+    if EDGE:
+        inside &= positions[:, None] < keys
+    offsets = positions.to(tl.int64)[:, None]
+    k_tile = tl.load(k + offsets * k_token * UNIT + columns, inside, other=0.0)
+    logits = tl.dot(q, tl.trans(k_tile), input_precision="ieee")
+    # Without a bias, the scale is applied after the maximum is subtracted. The other order compiles to a fused
+    # multiply-add, whose unrounded product can exceed the rounded maximum enough to overflow.
+    exponent = scale * LOG2_E
+    if key_bias is not None:
+        logits = logits * scale + tl.load(key_bias + positions, positions < keys, other=0.0).to(tl.float32)[None, :]
+        exponent = LOG2_E
+    if EDGE:
+        visible = positions[None, :] <= last_key[:, None] if CAUSAL else positions[None, :] < keys
+        logits = tl.where(visible, logits, float("-inf"))
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    origin = tl.where(new_top == float("-inf"), 0.0, new_top)
+    weights, decay = tl.exp2((logits - origin[:, None]) * exponent), tl.exp2((top - origin) * exponent)
+    v_tile = tl.load(v + offsets * v_token * UNIT + columns, inside, other=0.0)
+    result = tl.dot(weights.to(v_tile.dtype), v_tile, result * decay[:, None], input_precision="ieee")
+    return new_top, total * decay + tl.sum(weights, 1), result
+
+
+# fmt: off
+@kernel
+def attention_kernel(
+    q: tensor, q_batch: tl.int64, q_token: tl.int64, q_head: tl.int64,
+    k: tensor, k_batch: tl.int64, k_token: tl.int64, k_head: tl.int64,
+    v: tensor, v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64,
+    out: tensor, out_batch: tl.int64, out_token: tl.int64, out_head: tl.int64,
+    lse: tensor, lse_batch: tl.int64, lse_head: tl.int64, kv_lens: tensor, key_bias: tensor, key_bias_batch: tl.int64,
+    queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
+    CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, UNIT: tl.constexpr,
+) -> None:
+    # fmt: on
+    program, tiles = tl.program_id(0).to(tl.int64), (queries + TILE_QUERIES - 1) // TILE_QUERIES
+    first, head, batch = program % tiles * TILE_QUERIES, program // tiles % heads, program // tiles // heads
+    rows, columns = first + tl.arange(0, TILE_QUERIES), tl.arange(0, BLOCK)[None, :]
+    inside = (rows[:, None] < queries) & (columns < WIDTH)
+    q_tile = tl.load(q + (batch * q_batch + head * q_head + rows[:, None] * q_token) * UNIT + columns, inside, other=0.0)
+    k += (batch * k_batch + head // group * k_head) * UNIT
+    v += (batch * v_batch + head // group * v_head) * UNIT
+    if key_bias is not None:
+        key_bias += batch * key_bias_batch
+    keys = tl.cast(length if kv_lens is None else tl.minimum(tl.maximum(tl.load(kv_lens + batch), 0), length), tl.int32)
+
+    # Every query of the tile sees the keys before `shared`, and none sees those from `end` on.
+    last_key = (rows + (keys - queries)).to(tl.int32)
+    shared, end = keys, keys
+    if CAUSAL:
+        shared = tl.maximum(first + 1 + keys - queries, 0).to(tl.int32)
+        end = tl.minimum(first + TILE_QUERIES + keys - queries, keys).to(tl.int32)
+    shared = shared // TILE_KEYS * TILE_KEYS
+
+    top = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
+    total, result = tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, BLOCK], tl.float32)
+    for start in range(0, shared, TILE_KEYS):
+        top, total, result = _add_keys(
+            top, total, result, q_tile, k, k_token, v, v_token, key_bias, start, keys, last_key, scale,
+            False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
+        )  # fmt: skip
+    for start in tl.range(shared, end, TILE_KEYS, num_stages=1):
+        top, total, result = _add_keys(
+            top, total, result, q_tile, k, k_token, v, v_token, key_bias, start, keys, last_key, scale,
+            True, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
+        )  # fmt: skip
+
+    total = tl.where(total == 0, 1.0, total)  # A query with no keys: its result is 0, and its top still -inf.
+    out += (batch * out_batch + head * out_head + rows[:, None] * out_token) * UNIT + columns
+    tl.store(out, (result / total[:, None]).to(out.dtype.element_ty), inside)
+    if lse is not None:
+        top = top * scale if key_bias is None else top
+        tl.store(lse + batch * lse_batch + head * lse_head + rows, top + tl.log(total), rows < queries)
+
+
+def refusal(call: Any) -> str | None:
+    if call.block_mask is not None:
+        return "it takes no block_mask"
+    if call.q.shape[3] > WIDEST_HEAD:
+        return f"its widest head is {WIDEST_HEAD}"
+    if max(call.q.shape[1], call.k.shape[1]) > 2**30:
+        return "its longest sequence is 2^30 tokens"
+    return None if call.scale > 0 else "it needs a positive scale"
+
+
+def launch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lens: Tensor | None,
+    key_bias: Tensor | None,
+    block_mask: None,
+    out: Tensor,
+    lse: Tensor | None,
+    scale: float,
+    causal: bool,
+    block_size: int,
+    return_lse: bool,
+) -> None:
+    batch, queries, heads, width = q.shape
+    block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
+    tiling = choose_tiling(current_target(), block, q.itemsize, key_bias is not None)
+    enqueue(
+        attention_kernel,
+        batch * heads * triton.cdiv(queries, tiling.queries),
+        *(argument for t in (q, k, v, out) for argument in strided(t, 3, unit)),
+        *(*strided(lse, 2), kv_lens, *strided(key_bias, 1), queries, k.shape[1], heads, heads // k.shape[2], scale),
+        CAUSAL=causal,
+        WIDTH=width,
+        BLOCK=block,
+        TILE_QUERIES=tiling.queries,
+        TILE_KEYS=tiling.keys,
+        UNIT=unit,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )

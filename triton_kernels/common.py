@@ -1,0 +1,53 @@
+"""What keeps a new length from compiling a new kernel."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def kernel(function: Callable) -> Any:
+    """triton.jit, except that tl.int64 arguments are never specialised on being 1 or a multiple of 16."""
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
+
+
+def stride_unit(*tensors: Tensor | None) -> int:
+    """The largest of 8, 4, 2 and 1 that divides the width and every outer stride.
+
+    Kernels take strides in this unit. That proves to the compiler that rows are aligned, which it needs for
+    16-byte accesses, without specialising on any stride's value.
+    """
+    return math.gcd(8, *(n for t in tensors if t is not None for n in (t.shape[-1], *_outer_strides(t))))
+
+
+def _outer_strides(tensor: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
+
+
+def strided(tensor: Tensor | None, count: int, unit: int = 1) -> tuple:
+    """The tensor and its `count` outer strides, which are 0 along an axis of size 1."""
+    return (None, *[0] * count) if tensor is None else (tensor, *[n // unit for n in _outer_strides(tensor)])
+
+
+def warps_for(elements: int) -> int:
+    """About 16 elements a thread, up to the 1,024 threads that 64-wide waves allow."""
+    return max(1, min(16, elements // 512))
+
+
+def current_target() -> Any:
+    """The GPU being compiled for, or None in the interpreter."""
+    return None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
+
+
+def enqueue(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Launch on the first grid axis, the only one that holds more than 65,535 programs."""
+    target = current_target()
+    if target is not None and target.backend == "hip":
+        # There Triton compiles again once a tensor outgrows 2 GiB. It cannot see a wrapped tensor's size.
+        arguments = tuple(triton.reinterpret(a, a.dtype) if isinstance(a, Tensor) else a for a in arguments)
+    function[(programs,)](*arguments, **options, enable_fp_fusion=True)

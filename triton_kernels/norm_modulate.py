@@ -1,0 +1,155 @@
+"""residual_out = residual + gate * x;  out = (norm(residual_out, or else x) * weight + bias) * (1 + scale) + shift
+
+One program a token. A row that fits in registers is read once; a wider one is walked in pieces.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from .common import enqueue, kernel, stride_unit, strided, warps_for
+
+WIDEST_IN_REGISTERS, PIECE = 8192, 4096
+
+
+@triton.jit
+def _read(row: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
+    return tl.load(row + columns, columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _table_row(rows: tensor, token: tensor, tokens: tensor, named_row: tensor) -> tensor:
+    """Which row of a table serves this token, and whether that row exists."""
+    row = token // (tokens // rows) if named_row is None else tl.where(rows == 1, 0, named_row)
+    exists = (row >= 0) & (row < rows)
+    return tl.where(exists, row, 0), exists
+
+
+@triton.jit
+def _input(
+    x: tensor, residual: tensor, gate: tensor, stored: tensor, columns: tensor, poison: tensor, WIDTH: tl.constexpr
+) -> tensor:
+    """What is to be normed, after storing the new residual if there is one."""
+    y = _read(x, columns, WIDTH)
+    if residual is not None:
+        if gate is not None:
+            y *= _read(gate, columns, WIDTH) * poison
+        y = (_read(residual, columns, WIDTH) + y).to(stored.dtype.element_ty)
+        tl.store(stored + columns, y, columns < WIDTH)
+    return y.to(tl.float32)
+
+
+@triton.jit
+def _output(
+    y: tensor, weight: tensor, bias: tensor, scale: tensor, shift: tensor, out: tensor, columns: tensor, WIDTH: tl.constexpr
+) -> None:
+    if weight is not None:
+        y *= _read(weight, columns, WIDTH)
+    if bias is not None:
+        y += _read(bias, columns, WIDTH)
+    if scale is not None:
+        y *= 1 + _read(scale, columns, WIDTH)
+    if shift is not None:
+        y += _read(shift, columns, WIDTH)
+    tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
+
+
+# fmt: off
+@kernel
+def norm_modulate_kernel(
+    x: tensor, x_batch: tl.int64, x_token: tl.int64,
+    residual: tensor, residual_batch: tl.int64, residual_token: tl.int64,
+    out: tensor, out_batch: tl.int64, out_token: tl.int64,
+    stored: tensor, stored_batch: tl.int64, stored_token: tl.int64,
+    gate: tensor, gate_batch: tl.int64, gate_row: tl.int64,
+    scale: tensor, scale_batch: tl.int64, scale_row: tl.int64,
+    shift: tensor, shift_batch: tl.int64, shift_row: tl.int64,
+    gate_rows: tl.int64, scale_rows: tl.int64, shift_rows: tl.int64,
+    index: tensor, index_batch: tl.int64, weight: tensor, bias: tensor, tokens: tl.int64, eps: tl.float32,
+    RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
+) -> None:
+    # fmt: on
+    program = tl.program_id(0).to(tl.int64)
+    batch, token = program // tokens, program % tokens
+    named_row = None if index is None else tl.load(index + batch * index_batch + token).to(tl.int64)
+    # A kernel cannot raise, so an index outside its table turns the token into NaN.
+    poison = 1.0
+    x += (batch * x_batch + token * x_token) * UNIT
+    if residual is not None:
+        residual += (batch * residual_batch + token * residual_token) * UNIT
+        stored += (batch * stored_batch + token * stored_token) * UNIT
+    if out is not None:
+        out += (batch * out_batch + token * out_token) * UNIT
+    if gate is not None:
+        row, exists = _table_row(gate_rows, token, tokens, named_row)
+        gate += (batch * gate_batch + row * gate_row) * UNIT
+        poison = tl.where(exists, poison, float("nan"))
+    if scale is not None:
+        row, exists = _table_row(scale_rows, token, tokens, named_row)
+        scale += (batch * scale_batch + row * scale_row) * UNIT
+        poison = tl.where(exists, poison, float("nan"))
+    if shift is not None:
+        row, exists = _table_row(shift_rows, token, tokens, named_row)
+        shift += (batch * shift_batch + row * shift_row) * UNIT
+        poison = tl.where(exists, poison, float("nan"))
+
+    columns = tl.arange(0, BLOCK)
+    if WIDTH <= BLOCK:
+        y = _input(x, residual, gate, stored, columns, poison, WIDTH)
+        if out is not None:
+            if not RMS:
+                y = tl.where(columns < WIDTH, y - tl.div_rn(tl.sum(y), WIDTH * 1.0), 0.0)
+            y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison
+            _output(y, weight, bias, scale, shift, out, columns, WIDTH)
+    else:
+        total = tl.zeros([BLOCK], tl.float32)
+        for start in range(0, WIDTH, BLOCK):
+            total += _input(x, residual, gate, stored, start + columns, poison, WIDTH)
+        if out is not None:
+            tl.debug_barrier()  # The residual just stored is read back, perhaps by other threads.
+            source = x if residual is None else stored
+            mean = 0.0 if RMS else tl.div_rn(tl.sum(total), WIDTH * 1.0)
+            total = tl.zeros([BLOCK], tl.float32)
+            for start in range(0, WIDTH, BLOCK):
+                y = tl.where(start + columns < WIDTH, _read(source, start + columns, WIDTH) - mean, 0.0)
+                total += y * y
+            factor = tl.rsqrt(tl.sum(total) / WIDTH + eps) * poison
+            for start in range(0, WIDTH, BLOCK):
+                y = (_read(source, start + columns, WIDTH) - mean) * factor
+                _output(y, weight, bias, scale, shift, out, start + columns, WIDTH)
+
+
+def launch(
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor | None,
+    out: Tensor | None,
+    residual_out: Tensor | None,
+    eps: float,
+    rms: bool,
+    normed: bool,
+) -> None:
+    batch, tokens, width = x.shape
+    tables = (gate, scale, shift)
+    tensors = (x, residual, out, residual_out, *tables)
+    unit = stride_unit(*tensors)
+    block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else PIECE
+    enqueue(
+        norm_modulate_kernel,
+        batch * tokens,
+        *(argument for t in tensors for argument in strided(t, 2, unit)),
+        *(1 if table is None else table.shape[1] for table in tables),
+        *strided(index, 1),
+        *(weight, bias, tokens, eps),
+        RMS=rms,
+        WIDTH=width,
+        BLOCK=block,
+        UNIT=unit,
+        num_warps=warps_for(block),
+    )
