@@ -27,12 +27,14 @@ class CMakeBuild(build_ext):
             obstacle = self.configure(folder)
             if obstacle:
                 summary = f"not built ({obstacle})"
-                self.extensions = []
+                self.extensions.clear()
                 slower = "On the CPU, norm, modulate and RoPE will run in plain PyTorch, several times slower."
                 print(f"ditfuse: C++ kernels {summary}. {slower}", file=sys.stderr)
             else:
                 if subprocess.run(["cmake", "--build", folder]).returncode:
-                    raise SystemExit(f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them.")
+                    raise SystemExit(
+                        f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them."
+                    )
                 shutil.copy(next(Path(folder, "modules").glob("_cpu*")), module)
                 summary = Path(folder, "cpu_summary.txt").read_text()
                 print(f"ditfuse: C++ kernels {summary}", file=sys.stderr)

@@ -1,10 +1,11 @@
 import os
+import shutil
 
 # Before numpy and Triton load: the interpreter is many times slower with a busy BLAS pool.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
-for variable in ("DITFUSE_BACKEND", "DITFUSE_CPU_ISA"):
-    os.environ.pop(variable, None)
+os.environ.pop("DITFUSE_BACKEND", None)
+os.environ.pop("DITFUSE_CPU_ISA", None)
 
 import pytest
 import torch
@@ -30,3 +31,17 @@ def backend(request, monkeypatch):
     name, device = backends.select(request.param, monkeypatch)
     with torch.device(device):
         yield name
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tmp_path_factory):
+    """A sharded checkpoint that tests must not change."""
+    from support.checkpoints import save_wan
+
+    return save_wan(tmp_path_factory.mktemp("tiny-wan"), max_shard_size="200KB")
+
+
+@pytest.fixture
+def own_wan(tiny_wan, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(tiny_wan, tmp_path / "wan")

@@ -23,14 +23,14 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(target: Any, padded_width: int, itemsize: int, biased: bool) -> Tiling:
+def choose_tiling(target: Any, padded_width: int, itemsize: int, masked: bool) -> Tiling:
     """The largest tiles that compile without spills and fit in shared memory. None has been tuned on a GPU."""
     amd = target is not None and target.backend == "hip"
     if itemsize == 4:
         return Tiling(32, 32, 4, 1) if padded_width <= 64 else Tiling(16, 16, 4, 1)
     if padded_width > 128:
         return Tiling(32 if padded_width == 256 else 16, 16, 4, 1)
-    return Tiling(128, 32, 4, 1) if amd else Tiling(128, 32 if biased else 64, 8, 2)
+    return Tiling(128, 32, 4, 1) if amd else Tiling(128, 32 if masked else 64, 8, 2)
 
 
 # fmt: off
@@ -85,7 +85,8 @@ def attention_kernel(
     first, head, batch = program % tiles * TILE_QUERIES, program // tiles % heads, program // tiles // heads
     rows, columns = first + tl.arange(0, TILE_QUERIES), tl.arange(0, BLOCK)[None, :]
     inside = (rows[:, None] < queries) & (columns < WIDTH)
-    q_tile = tl.load(q + (batch * q_batch + head * q_head + rows[:, None] * q_token) * UNIT + columns, inside, other=0.0)
+    q += (batch * q_batch + head * q_head + rows[:, None] * q_token) * UNIT + columns
+    q_tile = tl.load(q, inside, other=0.0)
     k += (batch * k_batch + head // group * k_head) * UNIT
     v += (batch * v_batch + head // group * v_head) * UNIT
     if key_bias is not None:
@@ -147,7 +148,7 @@ def launch(
 ) -> None:
     batch, queries, heads, width = q.shape
     block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
-    tiling = choose_tiling(current_target(), block, q.itemsize, key_bias is not None)
+    tiling = choose_tiling(current_target(), block, q.itemsize, causal or key_bias is not None)
     enqueue(
         attention_kernel,
         batch * heads * triton.cdiv(queries, tiling.queries),

@@ -42,7 +42,14 @@ def _input(
 
 @triton.jit
 def _output(
-    y: tensor, weight: tensor, bias: tensor, scale: tensor, shift: tensor, out: tensor, columns: tensor, WIDTH: tl.constexpr
+    y: tensor,
+    weight: tensor,
+    bias: tensor,
+    scale: tensor,
+    shift: tensor,
+    out: tensor,
+    columns: tensor,
+    WIDTH: tl.constexpr,
 ) -> None:
     if weight is not None:
         y *= _read(weight, columns, WIDTH)

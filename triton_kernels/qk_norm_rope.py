@@ -41,7 +41,8 @@ def _one_token(
     if ACROSS and HEADS > TILE_HEADS:
         total = tl.zeros([TILE_HEADS, BLOCK], tl.float32)
         for first in range(0, HEADS, TILE_HEADS):
-            y = _read(x, (first + tile).to(tl.int64) * x_head * UNIT + columns, (first + tile < HEADS) & (columns < WIDTH))
+            heads = (first + tile).to(tl.int64)
+            y = _read(x + heads * x_head * UNIT, columns, (heads < HEADS) & (columns < WIDTH))
             total += y * y
         squares = tl.sum(total)
     for first in range(0, HEADS, TILE_HEADS):

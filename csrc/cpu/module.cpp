@@ -50,7 +50,8 @@ void prefer_huge_pages(const View& out) {
   const uintptr_t filled = out.size[0] * out.size[1] * out.size[2] * out.size[3] * (out.dtype == DType::f32 ? 4 : 2);
   if (extent > filled) return;  // A huge page would commit the gaps of a sparse view too.
   const auto start = reinterpret_cast<uintptr_t>(out.data);
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage, last = (start + extent) / kHugePage * kHugePage;
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage,
+                  last = (start + extent) / kHugePage * kHugePage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
@@ -59,7 +60,8 @@ template <class Args>
 void share_out(void (*kernel)(const Args&, Share), const Args& args, int64_t tokens, int64_t width, int scratch_rows,
                int max_threads) {
   constexpr int64_t kElementsPerThread = 32768, kFloatsPerLine = 16;
-  const int threads = std::max<int64_t>(1, std::min<int64_t>({max_threads, tokens, tokens * width / kElementsPerThread}));
+  const int threads =
+      std::max<int64_t>(1, std::min<int64_t>({max_threads, tokens, tokens * width / kElementsPerThread}));
   // The extra line keeps rows of a power-of-two width from landing on the same cache sets.
   const int64_t pitch = (width / kFloatsPerLine + 2) * kFloatsPerLine, per_thread = scratch_rows * pitch;
   const std::unique_ptr<float[]> memory(new float[threads * per_thread + kFloatsPerLine]);

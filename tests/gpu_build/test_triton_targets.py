@@ -15,7 +15,7 @@ TARGETS = [
     ("cuda", "80", 99 * 1024, "ld.global.v4", "mma.sync"),
     ("cuda", "90", 227 * 1024, "ld.global.v4", "wgmma"),
     ("cuda", "100", 227 * 1024, "ld.global.v4", "tcgen05.mma"),
-    ("hip", "gfx942", 64 * 1024, "global_load_dwordx4", "v_mfma"),
+    ("hip", "gfx942", 64 * 1024, ("global_load_dwordx4", "buffer_load_dwordx4"), "v_mfma"),
 ]
 
 

@@ -21,7 +21,9 @@ def laid_out(draw, tensor):
     order = draw(st.permutations(range(tensor.ndim))) if draw(st.booleans()) else list(range(tensor.ndim))
     steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
     offset = draw(st.sampled_from([0, 0, 1, 8]))
-    buffer = tensor.new_full([tensor.shape[axis] * step + offset for axis, step in zip(order, steps, strict=True)], torch.nan)
+    buffer = tensor.new_full(
+        [tensor.shape[axis] * step + offset for axis, step in zip(order, steps, strict=True)], torch.nan
+    )
     view = buffer[tuple(slice(offset, None, step) for step in steps)]
     return view.permute([order.index(axis) for axis in range(tensor.ndim)]).copy_(tensor)
 
@@ -122,7 +124,12 @@ def test_overlap_is_never_missed(data):
 
 def test_parts_of_one_buffer_need_no_copy():
     joint, heads_first = torch.empty(2, 9, 4, 8), torch.empty(2, 4, 9, 8).transpose(1, 2)
-    for parts in (torch.empty(2, 5, 3, 4, 8).unbind(2), torch.empty(2, 5, 4, 3, 8).unbind(3), joint.split(4, 1), heads_first.split(4, 1)):
+    for parts in (
+        torch.empty(2, 5, 3, 4, 8).unbind(2),
+        torch.empty(2, 5, 4, 3, 8).unbind(3),
+        joint.split(4, 1),
+        heads_first.split(4, 1),
+    ):
         assert not any(_layout.may_overlap(a, b) for a, b in itertools.permutations(parts, 2))
 
 

@@ -8,7 +8,16 @@ from support import checks, formulas
 from support.checks import DTYPES, Expected, Guarded, amid_nans, angles, random
 
 # heads, head width, rotated width
-SHAPES = [(12, 128, 128), (40, 128, 128), (30, 128, 96), (3, 40, 40), (1, 8, 2), (5, 37, 18), (70, 160, 160), (2, 512, 64)]
+SHAPES = [
+    (12, 128, 128),
+    (40, 128, 128),
+    (30, 128, 96),
+    (3, 40, 40),
+    (1, 8, 2),
+    (5, 37, 18),
+    (70, 160, 160),
+    (2, 512, 64),
+]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -43,7 +52,9 @@ def test_angles_per_sample_and_fewer_key_heads(backend, rows):
 def test_qk_norm_of_different_lengths(backend, lengths):
     tensors = [random(2, length, 3, 24, dtype=torch.bfloat16) for length in lengths]
     weights = random(72), random(24)
-    for result, x, weight in zip(ops.qk_norm(*tensors, *weights, eps=0.5, backend=backend), tensors, weights, strict=True):
+    for result, x, weight in zip(
+        ops.qk_norm(*tensors, *weights, eps=0.5, backend=backend), tensors, weights, strict=True
+    ):
         Expected(formulas.norm_rope, x, weight, eps=0.5).check(result)
 
 

@@ -130,7 +130,7 @@ def run_python(code):
 
 def test_importing_ops_loads_nothing_heavy():
     heavy = "{'triton', 'diffusers', 'transformers', 'PIL', 'av', 'torch._dynamo'}"
-    code = f"import sys, torch; before = set(sys.modules); import ditfuse.ops; print({heavy} & (set(sys.modules) - before))"
+    code = f"import sys, torch; old = set(sys.modules); import ditfuse.ops; print({heavy} & (set(sys.modules) - old))"
     assert run_python(code).strip() == "set()"
 
 

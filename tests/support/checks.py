@@ -18,7 +18,7 @@ def in_dtype(dtype, formula, *args, **kwargs):
 
 
 class Expected:
-    """A formula's result in float64, and how far eager PyTorch is from it. Made before an op can overwrite its input."""
+    """A formula's result in float64, and how far eager PyTorch is from it. Made before the op overwrites anything."""
 
     def __init__(self, formula, *args, **kwargs):
         self.dtype = args[0].dtype

@@ -62,7 +62,9 @@ def attention(q, k, v, *, scale=None, **masks):
     """(output, log-sum-exp), through SDPA in the input's dtype."""
     bias = attention_bias(q, k, **masks)
     group = q.shape[2] // k.shape[2]
-    q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)))
+    q, k, v = (
+        t.transpose(1, 2).contiguous() for t in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
+    )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     lse = (q.double() @ k.double().mT * scale + bias).logsumexp(-1)
     out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale)

@@ -14,7 +14,9 @@ ORIGINALS = {name: getattr(InterpreterBuilder, name) for name in ("cast_impl", "
 def _widened(handle):
     if handle.dtype.scalar != tl.bfloat16:
         return handle
-    return TensorHandle(torch.from_numpy(handle.data.view(np.int16).copy()).view(torch.bfloat16).float().numpy(), tl.float32)
+    return TensorHandle(
+        torch.from_numpy(handle.data.view(np.int16).copy()).view(torch.bfloat16).float().numpy(), tl.float32
+    )
 
 
 def _cast(builder, source, target):

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import torch
 import triton
+from ditfuse.triton_kernels import attention, norm_modulate, qk_norm_rope
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
-
-from ditfuse.triton_kernels import attention, norm_modulate, qk_norm_rope
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -108,7 +107,9 @@ def describe(kernel):
 
 
 def main(vendor, arch):
-    target = GPUTarget("cuda", int(arch), 32) if vendor == "cuda" else GPUTarget("hip", arch, 64 if "gfx9" in arch else 32)
+    target = (
+        GPUTarget("cuda", int(arch), 32) if vendor == "cuda" else GPUTarget("hip", arch, 64 if "gfx9" in arch else 32)
+    )
     triton.runtime.driver.set_active(AbsentGpu(target))
     run, launches, report = JITFunction.run, [], {}
 

@@ -16,7 +16,6 @@ from ._trial import Sampler
 from ._triton import triton_backend
 
 
-
 def attention(
     q: Tensor,
     k: Tensor,

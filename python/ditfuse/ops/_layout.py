@@ -63,7 +63,9 @@ def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict
             continue
         clobbers = any(
             may_overlap(out, tensor)
-            and not (other in in_place_inputs and (out.data_ptr(), _layout(out)) == (tensor.data_ptr(), _layout(tensor)))
+            and not (
+                other in in_place_inputs and (out.data_ptr(), _layout(out)) == (tensor.data_ptr(), _layout(tensor))
+            )
             for other, tensor in inputs.items()
         )
         if clobbers or not _is_dense_row(out):

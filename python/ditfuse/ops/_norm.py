@@ -127,7 +127,9 @@ def _checked_table(name: str, given: Tensor | None, x: Tensor, index: Tensor | N
         raise shape_error(name, given, f"[{width}], [B, {width}] or [B, G, {width}], where B is {batch} or 1")
     rows = table.shape[1]
     if tokens and (rows == 0 or (index is None and tokens % rows)):
-        raise InputError(f"{name} has {rows} rows, which cannot share {tokens} tokens equally; pass index= to name rows")
+        raise InputError(
+            f"{name} has {rows} rows, which cannot share {tokens} tokens equally; pass index= to name rows"
+        )
     return table
 
 

@@ -1,6 +1,7 @@
 """Attention backends that call PyTorch's own fused kernels."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def _sdpa_refusal(call: AttentionCall) -> str | None:
     if call.causal and call.q.shape[1] != call.k.shape[1]:
         return "off the CPU it needs q and k of one length for causal attention"
     if call.q.is_cuda:
-        cuda = torch.backends.cuda
+        cuda: Any = torch.backends.cuda
         grouped = call.q.shape[2] != call.k.shape[2]
         params = cuda.SDPAParams(*_heads_first(call.q, call.k, call.v), None, 0.0, call.causal, grouped)
         fused = (cuda.can_use_flash_attention, cuda.can_use_cudnn_attention, cuda.can_use_efficient_attention)

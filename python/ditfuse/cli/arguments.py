@@ -1,0 +1,188 @@
+"""From flags and a config file to a checked job."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from .. import __version__
+from ..errors import InputError, suggestion
+from ..io.text import read_mapping, read_prompts
+from ..runtime.options import (
+    EngineOptions,
+    SamplingOptions,
+    boolean,
+    choice,
+    label,
+    nonblank,
+    number,
+    option,
+    option_names,
+    parse_value,
+    refuse,
+    updated,
+)
+from ..runtime.unsupported import UNSUPPORTED
+
+QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
+SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
+SYNONYMS = {"prompt_path": "prompt_file_path", "num_outputs": "num_outputs_per_prompt"}
+
+
+def _path(value: Any) -> Path:
+    return Path(nonblank(value)).expanduser()
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """Input"""
+
+    model_path: str = option(nonblank, "a pipeline folder, a Hub id, or demo")
+    prompt: str | None = option(nonblank, "what to make")
+    prompt_file_path: Path | None = option(_path, "a text file with one prompt on each line")
+    config: Path | None = option(_path, "a JSON or YAML file of these options; flags override it")
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Output"""
+
+    save_output: bool = option(boolean, "default true", True)
+    output_file_path: Path | None = option(_path, "ends in .mp4, .gif, .webp, .png, .jpg or .safetensors")
+    output_path: Path | None = option(_path, "the folder for outputs and traces (default: outputs)")
+    output_file_name: str | None = option(nonblank, "a name in that folder (default: a new one made from the prompt)")
+    output_quality: str = option(choice(*QUALITIES), ", ".join(QUALITIES), "default")
+    output_compression: int | None = option(number(0, 100, whole=True), "quality as a number: 0 to 100 (best)")
+    perf_dump_path: Path | None = option(_path, "write stage times and peak memory to this JSON file")
+    profile: bool = option(boolean, "write a torch.profiler trace of the first denoising steps", False)
+    num_profiled_timesteps: int | None = option(number(-1, 1000, whole=True), "default 5; -1 for all")
+    profile_all_stages: bool = option(boolean, "trace the whole of the first output", False)
+    log_level: str = option(
+        choice("info", "warning", "error"), "info (default); warning or error hide progress", "info"
+    )
+
+
+GROUPS = (InputOptions, SamplingOptions, OutputOptions, EngineOptions)
+_KNOWN = [*(name for group in GROUPS for name in option_names(group)), *SIZES, *SYNONYMS, "no_save_output"]
+
+
+class Job(NamedTuple):
+    model_path: str
+    prompts: list[str]
+    engine: EngineOptions
+    sampling: dict[str, Any]
+    output: OutputOptions
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ditfuse", description="Diffusion transformers on fused kernels.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"ditfuse {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    common: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
+    usage = "ditfuse generate --model-path MODEL (--prompt TEXT | --prompt-file-path FILE) [options]"
+    generate = commands.add_parser("generate", help="make a video or a picture", usage=usage, **common)
+    switch: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    for kind in GROUPS:
+        group = generate.add_argument_group(kind.__doc__)
+        for field in dataclasses.fields(kind):
+            flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
+            style = switch if field.metadata["parse"] is boolean else {"metavar": "X"}
+            group.add_argument(*flags, help=field.metadata["help"], **style)
+        if kind is SamplingOptions:
+            for name, (width, height) in SIZES.items():
+                group.add_argument(label(name), help=f"{width} x {height}", **switch)
+        if kind is OutputOptions:
+            group.add_argument("--no-save-output", help="write no video or picture", **switch)
+    for name in UNSUPPORTED:
+        generate.add_argument(label(name), help=argparse.SUPPRESS, **switch)
+    doctor = commands.add_parser("doctor", help="show what was built, and check every kernel", **common)
+    doctor.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if present)")
+    return parser
+
+
+def parse_command(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The subcommand, and the flags that were given."""
+    namespace, strays = _build_parser().parse_known_args(argv)
+    given = vars(namespace)
+    if strays and strays[0].startswith("-"):
+        flag = strays[0].partition("=")[0]
+        raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, _KNOWN))}")
+    if strays:
+        raise InputError(f"{strays[0]!r} follows no flag; put quotes round a value that has spaces")
+    return given.pop("command"), given
+
+
+def read_job(flags: dict[str, Any]) -> Job:
+    given = _spelled_out(flags)
+    if "config" in given:
+        stored = _read_config(parse_value("config", _path, given["config"]))
+        # A flag replaces its alternatives in the file, as well as its namesake.
+        for rivals in (("prompt", "prompt_file_path"), ("output_quality", "output_compression")):
+            if any(name in given for name in rivals):
+                stored = {name: value for name, value in stored.items() if name not in rivals}
+        given = {**stored, **given}
+    for name in given:
+        if name not in _KNOWN:
+            refuse(name, given[name], _KNOWN)
+    chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in GROUPS}
+    source, output = updated(InputOptions(), chosen[InputOptions]), updated(OutputOptions(), chosen[OutputOptions])
+    updated(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
+    if source.model_path is None:
+        raise InputError("--model-path is required: a pipeline folder, a Hub id, or demo")
+    if (source.prompt is None) == (source.prompt_file_path is None):
+        raise InputError("give either --prompt or --prompt-file-path")
+    _check_combinations(output)
+    prompts = read_prompts(source.prompt_file_path) if source.prompt_file_path else [str(source.prompt)]
+    engine = updated(EngineOptions(), chosen[EngineOptions])
+    return Job(source.model_path, prompts, engine, chosen[SamplingOptions], output)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for key, value in read_mapping(path).items():
+        name = key.lstrip("-").replace("-", "_")
+        name = SYNONYMS.get(name, name)
+        if name == "config":
+            raise InputError(f"{path} cannot name another config file")
+        if name in stored:
+            raise InputError(f"{path} sets {name!r} twice")
+        stored[name] = value
+    return _spelled_out({name: value for name, value in stored.items() if value is not None})
+
+
+def _spelled_out(given: dict[str, Any]) -> dict[str, Any]:
+    """With each shorthand replaced by the options that it stands for."""
+    shorthands: dict[str, dict[str, Any]] = {name: {"width": w, "height": h} for name, (w, h) in SIZES.items()}
+    shorthands["no_save_output"] = {"save_output": False}
+    spelled = {name: value for name, value in given.items() if name not in shorthands}
+    for name, meaning in shorthands.items():
+        if name in given and parse_value(name, boolean, given[name]):
+            if clash := meaning.keys() & spelled.keys():
+                raise InputError(f"{label(name)} sets {label(min(clash))}, which is already set")
+            spelled |= meaning
+    return spelled
+
+
+def _check_combinations(output: OutputOptions) -> None:
+    quality = (output.output_quality != "default", output.output_compression is not None)
+    if output.output_file_path and (output.output_file_name or output.output_path):
+        raise InputError("--output-file-path is the whole path, so give no --output-path or --output-file-name with it")
+    if output.output_file_name and Path(output.output_file_name).name != output.output_file_name:
+        raise InputError("--output-file-name is a name, not a path; use --output-file-path")
+    if all(quality):
+        raise InputError("give either --output-quality or --output-compression")
+    if not output.save_output and (output.output_file_path or output.output_file_name or any(quality)):
+        raise InputError("an output's name or quality is set, but saving is turned off")
+    if not output.profile and (output.profile_all_stages or output.num_profiled_timesteps is not None):
+        raise InputError("--profile-all-stages and --num-profiled-timesteps need --profile")
+    if output.num_profiled_timesteps == 0:
+        raise InputError("--num-profiled-timesteps is 0; it must be 1 or more, or -1 for all")
+    if output.profile_all_stages and output.num_profiled_timesteps is not None:
+        raise InputError("--profile-all-stages traces every step, so give no --num-profiled-timesteps with it")

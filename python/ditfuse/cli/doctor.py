@@ -1,0 +1,90 @@
+"""ditfuse doctor: what is installed, which backend each op takes and why, and whether each is right."""
+
+import importlib.metadata
+import platform
+import warnings
+from typing import Any
+
+import torch
+
+from .. import __version__, ops
+from ..errors import BackendError, DitfuseWarning
+from ..ops import _backends, _native
+from ..runtime.devices import choose_device
+
+
+def doctor(device: str | None = None) -> int:
+    """Exits with 1 if a backend that ran gave a wrong result."""
+    warnings.simplefilter("ignore", DitfuseWarning)  # The report gives the same reasons.
+    chosen = choose_device(device)
+    print(f"ditfuse {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "diffusers", "transformers", "av")))
+    print(f"device: {chosen} ({_describe(chosen)})")
+    for kind, summary in _native.build_info().items():
+        print(f"{kind} kernels: {summary}")
+    if not isinstance(module := _native.cpu_module(), str):
+        print(f"cpu instruction set in use: {_native.instruction_set(module)}")
+    print("\nErrors are relative to float64, for bf16 inputs, where one rounding gives about 0.002.")
+    verdicts = [_report(name, arguments, chosen) for name, arguments in _samples(chosen).items()]
+    print("\nAll backends that ran match the reference." if all(verdicts) else "\nA backend is WRONG: see above.")
+    return 0 if all(verdicts) else 1
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return (
+            f"{torch.cpu.get_capabilities().get('cpu_name') or platform.processor()}, {torch.get_num_threads()} threads"
+        )
+    gpu = torch.cuda.get_device_properties(device)
+    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return f"{gpu.name}, {architecture}, {gpu.total_memory >> 20} MiB"
+
+
+def _samples(device: torch.device) -> dict[str, list[torch.Tensor]]:
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def draw(count: int, *shape: int, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+        return list(torch.randn(count, *shape, generator=generator).to(device, dtype))
+
+    rows, tables, heads = draw(2, 2, 9, 1536), draw(3, 2, 1536), draw(3, 2, 9, 12, 128)
+    weights, angles = draw(2, 1536), draw(2, 9, 64, dtype=torch.float32)
+    return {
+        "norm_modulate": rows[:1] + tables[:2],
+        "gated_residual": rows + tables[:1],
+        "residual_norm_modulate": rows + tables,
+        "qk_norm": heads[:2] + weights,
+        "rope": heads[:1] + angles,
+        "qk_norm_rope": heads[:2] + weights + angles,
+        "attention": heads,
+    }
+
+
+def _flat(results: Any) -> torch.Tensor:
+    return torch.cat([t.flatten() for t in (results if isinstance(results, tuple) else [results])]).cpu().double()
+
+
+def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> bool:
+    op, named = getattr(ops, name), _backends.default_name(name)
+    exact = _flat(op(*(tensor.cpu().double() for tensor in arguments), backend="torch"))
+    preferred = ops.backend_order(name, device) if named == "auto" else (named,)
+    taken, lines, right = None, [], True
+    for backend in dict.fromkeys((*preferred, *ops.backend_order(name, device), "triton")):
+        try:
+            error = float((_flat(op(*arguments, backend=backend)) - exact).norm() / exact.norm())
+        except BackendError as refusal:
+            lines.append(f"  {backend:7} not usable: {str(refusal).partition(': ')[2]}")
+            continue
+        matches = error < torch.finfo(torch.bfloat16).eps / 2
+        lines.append(f"  {backend:7} {'ok' if matches else 'WRONG'}, error {error:.4f}")
+        right &= matches
+        taken = taken or (backend if backend in preferred else None)
+    why = f"first usable of {', '.join(preferred)}" if named == "auto" else f"DITFUSE_BACKEND is {named}"
+    print(f"\n{name}: {taken or 'none'} ({why})", *lines, sep="\n")
+    return right

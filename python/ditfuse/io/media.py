@@ -1,0 +1,137 @@
+"""Writes frames, sound and latents in the format that a file's ending names, with the settings that made them."""
+
+import json
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Protocol
+from xml.sax.saxutils import escape
+
+import av
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image, PngImagePlugin, features
+
+from ..errors import InputError
+from .destination import atomic_write, check_writable
+
+# Of the settings record and the .safetensors layout. Raise it when the meaning of a stored name changes.
+FORMAT_VERSION = 1
+SUFFIXES = (".mp4", ".gif", ".webp", ".png", ".jpg", ".jpeg", ".safetensors")
+_LOSSY = (".mp4", ".webp", ".jpg", ".jpeg")
+_STILL = (".png", ".jpg", ".jpeg")
+
+
+class Media(Protocol):
+    frames: np.ndarray
+    fps: int
+    audio: np.ndarray | None
+    sample_rate: int | None
+    latents: torch.Tensor | None
+    settings: dict[str, Any]
+
+
+def check_destination(path: Path, frames: int, fps: int, quality: int | None) -> None:
+    """Everything that can be known to go wrong before there is anything to save."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"cannot tell the format of {path}; end its name with one of {', '.join(SUFFIXES)}")
+    if suffix in _STILL and frames > 1:
+        raise InputError(f"a {suffix} holds one picture, not {frames}; make 1 frame, or save as .mp4, .gif or .webp")
+    if suffix == ".gif" and frames > 1 and fps > 50:
+        raise InputError(f"a .gif plays at most 50 frames a second, not {fps}; save as .mp4 or .webp")
+    if quality is not None and suffix not in _LOSSY:
+        raise InputError(f"a {suffix} has no quality setting; only {', '.join(_LOSSY)} do")
+    if quality is not None and not 0 <= quality <= 100:
+        raise InputError(f"quality is {quality}; it must be from 0 to 100")
+    if suffix == ".mp4" and "libx264" not in av.codecs_available:
+        raise InputError("this PyAV has no H.264 encoder (libx264); install its official wheel, or save as .webp")
+    if suffix == ".webp" and not features.check("webp"):
+        raise InputError("this Pillow has no WebP encoder; install its official wheel, or save as .mp4")
+    check_writable(path)
+
+
+def save(media: Media, path: Path, quality: int | None = None) -> None:
+    check_destination(path, len(media.frames), media.fps, quality)
+    suffix, settings = path.suffix.lower(), {"format_version": FORMAT_VERSION, **media.settings}
+    if suffix == ".mp4" and any(side % 2 for side in media.frames.shape[1:3]):
+        raise InputError("an .mp4 needs an even width and height; save as .webp or .gif")
+    with atomic_write(path) as partial:
+        if suffix == ".safetensors":
+            _write_tensors(media, partial, settings)
+        elif suffix == ".mp4":
+            _write_mp4(media, partial, settings, 50 if quality is None else quality)
+        else:
+            _write_pictures(media, partial, suffix, settings, 75 if quality is None else quality)
+
+
+def _write_tensors(media: Media, file: Path, settings: dict[str, Any]) -> None:
+    arrays = {"frames": media.frames, "latents": media.latents, "audio": media.audio}
+    tensors = {name: torch.as_tensor(array).contiguous() for name, array in arrays.items() if array is not None}
+    record = {**settings, "fps": media.fps, "sample_rate": media.sample_rate}
+    file.write_bytes(safetensors.torch.save(tensors, {"ditfuse": json.dumps(record)}))
+
+
+def _write_mp4(media: Media, file: Path, settings: dict[str, Any], quality: int) -> None:
+    with av.open(str(file.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+        container.metadata["comment"] = json.dumps(settings)
+        # The rate factor stops short of 0, which would select a lossless profile that browsers do not play.
+        video = container.add_stream("libx264", rate=media.fps, options={"crf": f"{36 - 0.32 * quality:.1f}"})
+        video.height, video.width = media.frames.shape[1:3]
+        video.pix_fmt = "yuv420p"
+        # Untagged, players guess the colour matrix from the picture's size. 1 is BT.709, and limited range.
+        tags = video.codec_context
+        tags.colorspace = tags.color_primaries = tags.color_trc = tags.color_range = 1
+        if media.audio is not None:
+            _mux_sound(container, media.audio, media.sample_rate, Fraction(len(media.frames), media.fps))
+        for pixels in media.frames:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            container.mux(
+                video.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"))
+            )
+        container.mux(video.encode())
+
+
+def _mux_sound(container: Any, audio: np.ndarray, rate: int | None, seconds: Fraction) -> None:
+    if rate is None or len(audio) > 2:
+        raise InputError("sound in an .mp4 needs a sample_rate and one or two channels")
+    layout = "mono" if len(audio) == 1 else "stereo"
+    stream = container.add_stream("aac", rate=rate, layout=layout)
+    # Cut or padded with silence, so that it ends with the picture.
+    samples = np.zeros((len(audio), round(seconds * rate)), np.float32)
+    samples[:, : audio.shape[1]] = audio[:, : samples.shape[1]]
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+    frame.sample_rate, frame.pts = rate, 0
+    container.mux(stream.encode(frame) + stream.encode())
+
+
+def _write_pictures(media: Media, file: Path, suffix: str, settings: dict[str, Any], quality: int) -> None:
+    first, *rest = (Image.fromarray(pixels) for pixels in media.frames)
+    record = json.dumps(settings)
+    if suffix == ".png":
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add_text("ditfuse", record)
+        first.save(file, "PNG", pnginfo=chunks)
+    elif suffix in _STILL:
+        if len(record) > 65000:  # All that a JPEG comment holds.
+            record = json.dumps(
+                {name: v[:2000] + "…" * (len(v) > 2000) if isinstance(v, str) else v for name, v in settings.items()}
+            )
+        first.save(file, "JPEG", quality=quality, comment=record)
+    else:
+        # Durations are whole ticks. Rounding each frame's end, not its length, keeps the clip's length right.
+        tick = 10 if suffix == ".gif" else 1
+        ends = np.rint(np.arange(len(media.frames) + 1) * 1000 / media.fps / tick).astype(int) * tick
+        animation = {"save_all": True, "append_images": rest, "duration": np.diff(ends).tolist(), "loop": 0}
+        if suffix == ".gif":
+            first.save(file, "GIF", comment=record, **(animation if rest else {}))
+        else:
+            first.save(file, "WEBP", quality=quality, xmp=_xmp(record), **(animation if rest else {}))
+
+
+def _xmp(description: str) -> bytes:
+    return (
+        '<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
+        '<rdf:Description xmlns:dc="http://purl.org/dc/elements/1.1/">'
+        f"<dc:description>{escape(description)}</dc:description></rdf:Description></rdf:RDF></x:xmpmeta>"
+    ).encode()

@@ -1,0 +1,1 @@
+"""The diffusion transformers: tensors in, tensors out."""

@@ -1,0 +1,31 @@
+"""One short file for each family of models, and the table that finds it."""
+
+import importlib
+import os
+from typing import Any
+
+from ..errors import InputError
+from ..io.checkpoint import Checkpoint
+from ..runtime.options import EngineOptions, nonblank, parse_value, updated
+from ..runtime.pipeline import Pipeline
+
+# The _class_name in model_index.json, and the module and class that serve it.
+FAMILIES = {"WanPipeline": ("wan", "WanPipeline")}
+
+
+def load(model_path: str | os.PathLike[str], **options: Any) -> Pipeline:
+    """Load a pipeline from a Hub id, a folder, or "demo". Keywords are the engine options."""
+    pipeline = open_pipeline(model_path, updated(EngineOptions(), options))
+    pipeline.prepare()
+    return pipeline
+
+
+def open_pipeline(model_path: str | os.PathLike[str], engine: EngineOptions) -> Pipeline:
+    """A pipeline that has read its configs, and so can check requests, but has not touched its weights."""
+    parse_value("model_path", nonblank, model_path)
+    checkpoint = Checkpoint(model_path, engine.revision)
+    kind = str(checkpoint.index.get("_class_name"))
+    if kind not in FAMILIES:
+        raise InputError(f"{checkpoint.source} is a {kind}; ditfuse runs {', '.join(FAMILIES)}")
+    module, name = FAMILIES[kind]
+    return getattr(importlib.import_module(f".{module}", __name__), name)(checkpoint, engine)

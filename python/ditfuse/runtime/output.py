@@ -1,0 +1,29 @@
+"""One generated video or picture."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..io import media
+
+
+@dataclass(eq=False)
+class Output:
+    frames: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3]
+    fps: int
+    audio: np.ndarray | None = field(default=None, repr=False)  # float32 [channels, samples]
+    sample_rate: int | None = None
+    latents: torch.Tensor | None = field(default=None, repr=False)  # fp32 on the CPU, as the last step left them
+    seed: int | None = None
+    timings: dict[str, float] = field(default_factory=dict)  # seconds for each stage
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)  # stored in every saved file
+
+    def save(self, path: str | os.PathLike[str], *, quality: int | None = None) -> Path:
+        """Write atomically, in the format that the ending names. quality (0 to 100) is for .mp4, .webp and .jpg."""
+        path = Path(path).expanduser()
+        media.save(self, path, quality)
+        return path

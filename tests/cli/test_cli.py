@@ -1,0 +1,203 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import ditfuse
+from ditfuse.cli import main
+from ditfuse.io import weights
+from ditfuse.ops._rope import ROPE
+
+QUICK = ["--height", "32", "--width", "32", "--num-frames", "5", "--num-inference-steps", "2"]
+
+
+@pytest.fixture
+def run(tiny_wan, tmp_path, monkeypatch, capsys):
+    """Runs `ditfuse generate` in an empty folder, and returns (exit code, printed paths, stderr)."""
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+
+    def generate(*flags, model=tiny_wan, base=QUICK):
+        capsys.readouterr()
+        code = main(["generate", "--model-path", str(model), *base, *map(str, flags)])
+        captured = capsys.readouterr()
+        return code, [Path(line) for line in captured.out.splitlines()], captured.err
+
+    return generate
+
+
+def settings_of(path):
+    with safe_open(path, "pt") as stored:
+        return json.loads(stored.metadata()["ditfuse"])
+
+
+def test_the_headline_command_writes_a_playable_video(run):
+    code, (path,), err = run("--prompt", "A curious raccoon", "--save-output")
+    assert (code, path.parent, path.name.split("_")[0]) == (0, Path("outputs"), "A-curious-raccoon")
+    with av.open(str(path)) as container:
+        assert [(frame.width, frame.height) for frame in container.decode(video=0)] == [(32, 32)] * 5
+    assert all(words in err for words in ("2/2", "text encoder", "denoising", "decoding", "peak memory"))
+
+
+def test_flags_give_what_keywords_give(run, tiny_wan):
+    options = {"seed": 0, "guidance_scale": 2.5, "negative_prompt": "dog", "flow_shift": 7, "fps": 12}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    run("--prompt", "cat", *flags, "--dit-precision", "fp32", "--output-file-path", "a/b.safetensors")
+    size = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2}
+    expected = ditfuse.load(tiny_wan, dit_precision="fp32").generate("cat", **size, **options)
+    assert torch.equal(load_file("a/b.safetensors")["latents"], expected.latents)
+    assert settings_of("a/b.safetensors").items() >= {**options, **size, "prompt": "cat"}.items()
+
+
+def test_a_prompt_file_gives_one_output_for_each_line_and_seed(run):
+    Path("p.txt").write_bytes("\ufeffcat\r\n\r\n猫/猫\r\ncat".encode())
+    _, paths, _ = run("--prompt-file-path", "p.txt", "--num-outputs", 2, "--output-file-name", "x.safetensors")
+    assert paths == [Path(f"outputs/x_{number}.safetensors") for number in range(6)]
+    expected = [(prompt, seed) for prompt in ("cat", "猫/猫", "cat") for seed in (42, 43)]
+    assert [(s["prompt"], s["seed"]) for s in map(settings_of, paths)] == expected
+    _, paths, _ = run("--prompt-path", "p.txt", "--num-frames", 1, "--output-path", "stills")
+    assert sorted(paths) == sorted(Path("stills").glob("*.png")) and len(paths) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.json", '\ufeff{"prompt": "cat", "guidance-scale": "1e0", "seed": 5, "fps": 9.0, "flow_shift": null}'),
+        ("c.yaml", "prompt: cat\r\nguidance_scale: 1e0\r\nseed: 5\r\nfps: 9\r\nnum_gpus: 1\r\n"),
+    ],
+)
+def test_flags_override_a_config(run, name, text):
+    Path(name).write_text(text, encoding="utf-8")
+    run("--config", name, "--seed", 6, "--output-file-path", "x.safetensors")
+    assert settings_of("x.safetensors").items() >= {"prompt": "cat", "guidance_scale": 1, "seed": 6, "fps": 9}.items()
+
+
+@pytest.mark.parametrize("flags", [["--no-save-output"], ["--save-output", "false"], ["--save-output=False"]])
+def test_saving_can_be_turned_off(run, flags):
+    assert run("--prompt", "cat", *flags, "--log-level", "warning") == (0, [], "")
+    assert not os.listdir()
+
+
+def test_sglang_flags_that_ask_for_what_we_do_are_accepted(run):
+    flags = "--num-gpus 1 --dit-cpu-offload false --guidance-rescale 0.0 --attention-backend torch_sdpa --vae-tiling"
+    assert run("--prompt", "cat", *flags.split(), "--text-encoder-cpu-offload")[0] == 0
+
+
+def test_perf_dump_and_profile(run):
+    run("--prompt", "cat", "--perf-dump-path", "perf.json", "--profile", "--num-profiled-timesteps", 1)
+    perf = json.loads(Path("perf.json").read_text())
+    (output,) = perf["outputs"]
+    assert (perf["format_version"], list(output["seconds"])) == (1, ["text_encoder", "denoising", "decoding", "saving"])
+    assert len(output["step_seconds"]) == 2 and 0 < sum(output["step_seconds"]) <= output["seconds"]["denoising"]
+    assert perf["peak_memory_mib"]["host"] > 100
+
+    def traced(folder):
+        events = json.loads(next(Path(folder).glob("trace_*.json")).read_text())["traceEvents"]
+        return [event["name"] for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
+
+    layers, branches = 2, 2
+    assert traced("outputs").count("ditfuse::qk_norm_rope") == layers * branches
+    run("--prompt", "cat", "--profile", "--profile-all-stages", "--output-path", "whole")
+    assert {"text_encoder", "denoising", "decoding"} <= set(traced("whole"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-frames 16", "nearest: 13 or 17"),
+        ("--height 1e3", "a whole number from 1 to 8192"),
+        ("--seed -1", "nearest: 0"),
+        ("--guidance-scale inf", "from 0 to 100"),
+        ("--720p", "--720p sets --height, which is already set"),
+        ("--save-output maybe", "true or false"),
+        ("--hieght 32", "did you mean --height"),
+        ("stray", "put quotes"),
+        ("--seed", "expected one argument"),
+        ("--tp-size 2", "--tp-size) is not supported"),
+        ("--enable-teacache", "--enable-teacache) is not supported"),
+        ("--prompt-file-path p.txt", "either --prompt or --prompt-file-path"),
+        ("--config absent.json", "cannot read absent.json"),
+        ("--config typo.json", "there is no option sead (did you mean seed?)"),
+        ("--output-file-path x.avi", "cannot tell the format"),
+        ("--output-file-path .", "cannot tell the format"),
+        ("--output-file-path x.png", "holds one picture"),
+        ("--output-file-path typo.json/x.mp4", "typo.json is not a folder"),
+        ("--output-file-path folder.mp4", "it is a folder"),
+        ("--output-path /proc/nowhere", "cannot write /proc/nowhere"),
+        ("--perf-dump-path folder.mp4", "it is a folder"),
+        ("--output-file-name ../x", "a name, not a path"),
+        ("--output-file-path x.gif --output-quality high", "no quality setting"),
+        ("--output-file-path x.mp4 --no-save-output", "saving is turned off"),
+        ("--profile-all-stages", "need --profile"),
+        ("--model-path ./absent", "./absent does not exist"),
+        ("--model-path .", "is not a pipeline"),
+    ],
+)
+def test_bad_input_exits_2_before_weights_load(run, monkeypatch, flags, message):
+    monkeypatch.setattr(weights, "read_headers", lambda *args: pytest.fail("weights were opened"))
+    Path("typo.json").write_text('{"sead": 1}')
+    Path("folder.mp4").mkdir()
+    code, paths, err = run("--prompt", "cat", *flags.split())
+    assert (code, paths, err.count("\n")) == (2, [], 1)
+    assert message in err
+    assert sorted(os.listdir()) == ["folder.mp4", "typo.json"]
+
+
+def test_a_missing_encoder_fails_before_sampling(run, monkeypatch):
+    monkeypatch.setattr(av, "codecs_available", {"mpeg4"})
+    code, _, err = run("--prompt", "cat")
+    assert code == 2 and "no H.264 encoder" in err and "denoising" not in err
+
+
+def test_a_nan_weight_exits_1_and_writes_nothing(run, own_wan):
+    shard = next(file for file in own_wan.glob("transformer/*.safetensors") if "proj_out.bias" in load_file(file))
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    tensors["proj_out.bias"][0] = torch.nan
+    save_file(tensors, shard)
+    code, paths, err = run("--prompt", "cat", model=own_wan)
+    assert (code, paths, os.listdir()) == (1, [], [])
+    assert "at step 1 of 2" in err
+
+
+def test_ctrl_c_ends_cleanly(tiny_wan, tmp_path):
+    flags = ["generate", "--model-path", tiny_wan, "--prompt", "cat", *QUICK[:6], "--num-inference-steps", "1000"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "ditfuse", *flags],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Background jobs inherit it ignored.
+    ) as process:
+        err = b""
+        while b"denoising" not in err and process.poll() is None:
+            err += process.stderr.read1()
+        process.send_signal(signal.SIGINT)
+        err += process.stderr.read()
+    assert (process.returncode, os.listdir(tmp_path)) == (130, [])
+    assert b"Traceback" not in err
+
+
+@pytest.mark.parametrize("flags", ["--help", "generate --help", "generate --model-path demo --prompt x --seed x"])
+def test_help_and_flag_errors_need_no_torch(flags):
+    command = [sys.executable, "-X", "importtime", "-m", "ditfuse", *flags.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "usage: ditfuse" in result.stdout or "ditfuse: error: seed" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypatch):
+    assert main(["doctor", "--device", "cpu"]) == 0
+    report = capsys.readouterr().out
+    assert "cpu kernels: built with" in report
+    assert report.count(": cpu (first usable of cpu, torch)") == 7
+    wrong = ROPE.backends["cpu"]._replace(run=lambda call: call.q_out.copy_(call.q))
+    monkeypatch.setitem(ROPE.backends, "cpu", wrong)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert capsys.readouterr().out.count("cpu     WRONG") == 3

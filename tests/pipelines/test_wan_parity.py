@@ -1,0 +1,87 @@
+"""Our Wan pipeline against diffusers', from the same files."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
+
+import ditfuse
+from ditfuse.io import weights
+from ditfuse.pipelines.wan import NEGATIVE_PROMPT, build_dit, padded_text
+from support.checkpoints import SMALL, TINY_DIT, WAN_1_3B, WAN_14B, run_diffusers, save_wan
+
+PROMPT = "A curious  raccoon &amp; a cafÃ© 猫\n"
+
+
+def assert_parity(folder, prompt=PROMPT, engine=None, **options):
+    options = {**SMALL, "guidance_scale": 4.0, "negative_prompt": "blurry", "seed": 7, **options}
+    expected_steps, expected_frames = run_diffusers(folder, prompt, **options)
+    steps = []
+    with ditfuse.load(folder, dit_precision="fp32", **(engine or {})) as pipeline:
+        output = pipeline.generate(prompt, on_step=lambda done, total, latents: steps.append(latents.cpu()), **options)
+    torch.testing.assert_close(steps[1:], expected_steps, rtol=0, atol=1e-4)
+    assert torch.equal(output.latents, steps[-1])
+    assert expected_frames.std() > 20, "the frames must not be flat"
+    assert np.abs(output.frames - expected_frames).max() <= 1
+    assert (output.frames != expected_frames).mean() < 0.01, "frames must be rounded, not truncated"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"guidance_scale": 1.0, "negative_prompt": None},
+        {"negative_prompt": ""},
+        {"negative_prompt": NEGATIVE_PROMPT, "flow_shift": 8.0, "seed": 0},
+        {"num_frames": 1, "height": 16, "width": 16, "num_inference_steps": 1},
+        {"num_frames": 33, "height": 16, "width": 48, "num_inference_steps": 6},
+    ],
+    ids=["guided", "unguided", "empty negative", "shifted", "smallest", "long"],
+)
+def test_every_step_and_frame(tiny_wan, options):
+    assert_parity(tiny_wan, **options)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)
+def test_other_backends(tiny_wan, backend):
+    with torch.device("cpu"):
+        assert_parity(tiny_wan, engine={"kernel_backend": backend}, num_frames=5, width=16, num_inference_steps=2)
+
+
+def test_a_prompt_past_512_tokens_is_cut_as_the_reference_cuts_it(tiny_wan):
+    with pytest.warns(ditfuse.DitfuseWarning, match="reads only the first 512"):
+        assert_parity(tiny_wan, "a long tale " * 60, num_frames=1)
+
+
+def test_unsharded_with_another_scheduler_and_block_layout(tmp_path):
+    dit = {**TINY_DIT, "cross_attn_norm": False, "eps": 1e-2, "patch_size": (1, 2, 1)}
+    assert_parity(save_wan(tmp_path, dit, FlowMatchEulerDiscreteScheduler(shift=2.0)), flow_shift=5.0)
+
+
+def test_at_the_real_1_3b_widths(tmp_path):
+    assert_parity(save_wan(tmp_path, {**WAN_1_3B, "num_layers": 2}), num_frames=5, num_inference_steps=2)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@torch.no_grad()
+def test_our_16_bit_dit_is_no_further_from_fp32_than_theirs(tiny_wan, precision, dtype):
+    latents, timestep, states = torch.randn(1, 16, 3, 10, 14), torch.tensor([637]), torch.randn(1, 9, 24).to(dtype)
+    padded = torch.nn.functional.pad(states, (0, 0, 0, 512 - 9))
+    reference = WanTransformer3DModel.from_pretrained(tiny_wan / "transformer")
+    exact = reference(latents, timestep, padded.float()).sample
+    reference = WanTransformer3DModel.from_pretrained(tiny_wan / "transformer", torch_dtype=dtype)
+    theirs = reference(latents.to(dtype), timestep, padded).sample
+    dit = ditfuse.load(tiny_wan, dit_precision=precision, device="cpu").dit.load()
+    ours = dit(latents, timestep, padded_text(states), dit.rotation(latents.shape, latents.device))
+    assert 0 < (ours - exact).norm() <= (theirs - exact).norm()
+
+
+@pytest.mark.parametrize(("sizes", "parameters"), [(WAN_1_3B, 1_418_996_800), (WAN_14B, 14_288_491_584)])
+def test_every_tensor_of_the_real_configs_has_its_place(sizes, parameters):
+    with torch.device("meta"):
+        theirs = WanTransformer3DModel(**sizes)
+        ours = build_dit(dict(theirs.config))
+    stored = {name: weights.Stored(None, tuple(tensor.shape)) for name, tensor in theirs.state_dict().items()}
+    sources = weights.match(ours, stored, "real")
+    assert sorted(part for parts in sources.values() for part in parts) == sorted(stored)
+    assert sum(parameter.numel() for parameter in ours.parameters()) == parameters
