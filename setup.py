@@ -12,48 +12,83 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT / "tools"))
+import gpu_toolkit  # noqa: E402
+
 SKIP_SWITCH = "DITFUSE_SKIP_NATIVE"
+
+
+def say(message: str) -> None:
+    print(f"ditfuse: {message}", file=sys.stderr, flush=True)
+
+
+def configure(folder: Path, *options: str) -> bool:
+    import pybind11
+
+    python = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    command = ["cmake", "-S", str(ROOT), "-B", str(folder), "-DCMAKE_BUILD_TYPE=Release", *python, *options]
+    return subprocess.run(command + (["-GNinja"] if shutil.which("ninja") else [])).returncode == 0
+
+
+def gpu_options(plan: gpu_toolkit.Plan, folder: Path) -> list[str]:
+    settings = {"DITFUSE_GPU": plan.platform, "DITFUSE_GPU_ARCHITECTURES": ";".join(plan.architectures)}
+    if plan.platform == "cuda":
+        settings["CMAKE_CUDA_COMPILER"] = str(plan.compiler)
+    else:
+        sources = ";".join(map(str, gpu_toolkit.hipify(ROOT / "csrc", folder / "hip")))
+        settings |= {
+            "HIP_COMPILER": str(plan.compiler),
+            "HIP_ROOT": str(gpu_toolkit.rocm_root()),
+            "HIP_SOURCES": sources,
+        }
+    return [f"-D{name}={value}" for name, value in settings.items()]
 
 
 class CMakeBuild(build_ext):
     """A machine that cannot compile still gets the package. A compiler that rejects our code is an error."""
 
     def run(self) -> None:
-        module = Path(self.get_ext_fullpath("ditfuse._cpu")).resolve()
-        module.parent.mkdir(parents=True, exist_ok=True)
-        module.unlink(missing_ok=True)
+        for extension in self.extensions:
+            self.path_of(extension.name).parent.mkdir(parents=True, exist_ok=True)
+            self.path_of(extension.name).unlink(missing_ok=True)
         # Always from scratch: file times cannot tell that the compiler or the build environment has changed.
         with tempfile.TemporaryDirectory() as folder:
-            obstacle = self.configure(folder)
-            if obstacle:
-                summary = f"not built ({obstacle})"
-                self.extensions.clear()
-                slower = "On the CPU, norm, modulate and RoPE will run in plain PyTorch, several times slower."
-                print(f"ditfuse: C++ kernels {summary}. {slower}", file=sys.stderr)
-            else:
-                if subprocess.run(["cmake", "--build", folder]).returncode:
-                    raise SystemExit(
-                        f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them."
-                    )
-                shutil.copy(next(Path(folder, "modules").glob("_cpu*")), module)
-                summary = Path(folder, "cpu_summary.txt").read_text()
-                print(f"ditfuse: C++ kernels {summary}", file=sys.stderr)
-        module.with_name("build_info.json").write_text(json.dumps({"cpu": summary}))
+            summaries = self.build_modules(Path(folder).resolve())
+        self.path_of("ditfuse._cpu").with_name("build_info.json").write_text(json.dumps(summaries))
+        self.extensions[:] = [extension for extension in self.extensions if self.path_of(extension.name).exists()]
+        for kind, summary in summaries.items():
+            say(f"{kind} kernels: {summary}")
 
-    def configure(self, folder: str) -> str | None:
-        """Run CMake's configure step; return what prevents a build, if anything does."""
+    def path_of(self, module: str) -> Path:
+        return Path(self.get_ext_fullpath(module)).resolve()
+
+    def build_modules(self, folder: Path) -> dict[str, str]:
+        obstacle = None
         if os.environ.get(SKIP_SWITCH, "0") != "0":
-            return f"{SKIP_SWITCH} is set"
-        if not shutil.which("cmake"):
-            return "CMake was not found"
-        import pybind11
+            obstacle = f"{SKIP_SWITCH} is set"
+        elif not shutil.which("cmake") or not configure(folder / "cpu"):
+            obstacle = "no working C++ compiler, CMake or Python headers"
+        if obstacle:
+            say("On the CPU, norm, modulate and RoPE will run in plain PyTorch, several times slower.")
+            return dict.fromkeys(("cpu", "gpu"), f"not built ({obstacle})")
+        if not self.compile(folder / "cpu", "_cpu"):
+            raise SystemExit(f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them.")
+        cpu, plan = (folder / "cpu/cpu_summary.txt").read_text(), gpu_toolkit.choose()
+        if isinstance(plan, str):
+            say("On a GPU, the Triton kernels will run.")
+            return {"cpu": cpu, "gpu": f"not built ({plan})"}
+        say(f"building {plan}")
+        if not (configure(folder / "gpu", *gpu_options(plan, folder)) and self.compile(folder / "gpu", "_gpu")):
+            raise SystemExit(
+                f"ditfuse: {plan} did not compile. {gpu_toolkit.SWITCH}=none installs with Triton instead."
+            )
+        return {"cpu": cpu, "gpu": f"built as {plan}"}
 
-        options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
-        if shutil.which("ninja"):
-            options.append("-GNinja")
-        if subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options]).returncode:
-            return "no working C++ compiler, or no Python headers"
-        return None
+    def compile(self, folder: Path, module: str) -> bool:
+        if subprocess.run(["cmake", "--build", folder, "--target", module]).returncode:
+            return False
+        shutil.copy(next(folder.glob(f"modules/{module}*")), self.path_of(f"ditfuse.{module}"))
+        return True
 
 
 setup(
@@ -61,6 +96,6 @@ setup(
     package_dir={"": "python", "ditfuse.triton_kernels": "triton_kernels"},
     package_data={"ditfuse": ["py.typed", "demo/*.json", "demo/*/*"]},
     include_package_data=False,
-    ext_modules=[Extension("ditfuse._cpu", sources=[])],
+    ext_modules=[Extension("ditfuse._cpu", sources=[]), Extension("ditfuse._gpu", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,4 +1,4 @@
-"""Each way of installing, built in isolation and run away from the checkout. Select with `-m packaging`."""
+"""Each way of installing, built in isolation and run away from the checkout. Select with `-m slow`."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.packaging
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 

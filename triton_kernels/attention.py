@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .common import current_target, enqueue, kernel, stride_unit, strided
 
@@ -37,6 +38,7 @@ def choose_tiling(target: Any, padded_width: int, itemsize: int, masked: bool) -
 @triton.jit
 def _add_keys(
     top: tensor, total: tensor, result: tensor, q: tensor, k: tensor, k_token: tensor, v: tensor, v_token: tensor,
+    k_map: tensor, v_map: tensor, batch: tensor, kv_head: tensor,
     key_bias: tensor, start: tensor, keys: tensor, last_key: tensor, scale: tensor,
     EDGE: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TILE_KEYS: tl.constexpr,
     UNIT: tl.constexpr,
@@ -49,13 +51,16 @@ def _add_keys(
     if EDGE:
         inside &= positions[:, None] < keys
     offsets = positions.to(tl.int64)[:, None]
-    k_tile = tl.load(k + offsets * k_token * UNIT + columns, inside, other=0.0)
+    if k_map is None:
+        k_tile = tl.load(k + offsets * k_token * UNIT + columns, inside, other=0.0)
+    else:
+        k_tile = k_map.load([batch, start, kv_head, 0]).reshape(TILE_KEYS, BLOCK)
     logits = tl.dot(q, tl.trans(k_tile), input_precision="ieee")
     # Without a bias, the scale is applied after the maximum is subtracted. The other order compiles to a fused
     # multiply-add, whose unrounded product can exceed the rounded maximum enough to overflow.
     exponent = scale * LOG2_E
     if key_bias is not None:
-        logits = logits * scale + tl.load(key_bias + positions, positions < keys, other=0.0).to(tl.float32)[None, :]
+        logits = logits * scale + tl.load(key_bias + positions, positions < keys, other=0.0)[None, :]
         exponent = LOG2_E
     if EDGE:
         visible = positions[None, :] <= last_key[:, None] if CAUSAL else positions[None, :] < keys
@@ -63,7 +68,10 @@ def _add_keys(
     new_top = tl.maximum(top, tl.max(logits, 1))
     origin = tl.where(new_top == float("-inf"), 0.0, new_top)
     weights, decay = tl.exp2((logits - origin[:, None]) * exponent), tl.exp2((top - origin) * exponent)
-    v_tile = tl.load(v + offsets * v_token * UNIT + columns, inside, other=0.0)
+    if v_map is None:
+        v_tile = tl.load(v + offsets * v_token * UNIT + columns, inside, other=0.0)
+    else:
+        v_tile = v_map.load([batch, start, kv_head, 0]).reshape(TILE_KEYS, BLOCK)
     result = tl.dot(weights.to(v_tile.dtype), v_tile, result * decay[:, None], input_precision="ieee")
     return new_top, total * decay + tl.sum(weights, 1), result
 
@@ -76,7 +84,7 @@ def attention_kernel(
     v: tensor, v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64,
     out: tensor, out_batch: tl.int64, out_token: tl.int64, out_head: tl.int64,
     lse: tensor, lse_batch: tl.int64, lse_head: tl.int64, kv_lens: tensor, key_bias: tensor, key_bias_batch: tl.int64,
-    queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
+    k_map: tensor, v_map: tensor, queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
@@ -87,8 +95,9 @@ def attention_kernel(
     inside = (rows[:, None] < queries) & (columns < WIDTH)
     q += (batch * q_batch + head * q_head + rows[:, None] * q_token) * UNIT + columns
     q_tile = tl.load(q, inside, other=0.0)
-    k += (batch * k_batch + head // group * k_head) * UNIT
-    v += (batch * v_batch + head // group * v_head) * UNIT
+    kv_head = head // group
+    k += (batch * k_batch + kv_head * k_head) * UNIT
+    v += (batch * v_batch + kv_head * v_head) * UNIT
     if key_bias is not None:
         key_bias += batch * key_bias_batch
     keys = tl.cast(length if kv_lens is None else tl.minimum(tl.maximum(tl.load(kv_lens + batch), 0), length), tl.int32)
@@ -105,13 +114,14 @@ def attention_kernel(
     total, result = tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, BLOCK], tl.float32)
     for start in range(0, shared, TILE_KEYS):
         top, total, result = _add_keys(
-            top, total, result, q_tile, k, k_token, v, v_token, key_bias, start, keys, last_key, scale,
-            False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
+            top, total, result, q_tile, k, k_token, v, v_token, k_map, v_map, batch.to(tl.int32), kv_head.to(tl.int32),
+            key_bias, start, keys, last_key, scale, False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
         )  # fmt: skip
+    # Descriptors cannot mask: a cache holds anything past kv_lens, so these last tiles use pointers.
     for start in tl.range(shared, end, TILE_KEYS, num_stages=1):
         top, total, result = _add_keys(
-            top, total, result, q_tile, k, k_token, v, v_token, key_bias, start, keys, last_key, scale,
-            True, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
+            top, total, result, q_tile, k, k_token, v, v_token, None, None, None, None,
+            key_bias, start, keys, last_key, scale, True, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)  # A query with no keys: its result is 0, and its top still -inf.
@@ -120,6 +130,15 @@ def attention_kernel(
     if lse is not None:
         top = top * scale if key_bias is None else top
         tl.store(lse + batch * lse_batch + head * lse_head + rows, top + tl.log(total), rows < queries)
+
+
+def _descriptor(x: Tensor, keys: int, block: int) -> TensorDescriptor | None:
+    """For the bulk copy engine of Hopper and later, if it can address this tensor."""
+    # The stride of an axis of size 1 is arbitrary, so any valid one will do.
+    strides = [8 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False)]
+    if x.itemsize != 2 or block > 128 or x.data_ptr() % 16 or any(stride % 8 or not stride for stride in strides):
+        return None
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, keys, 1, block])
 
 
 def refusal(call: Any) -> str | None:
@@ -148,12 +167,16 @@ def launch(
 ) -> None:
     batch, queries, heads, width = q.shape
     block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
-    tiling = choose_tiling(current_target(), block, q.itemsize, causal or key_bias is not None)
+    target = current_target()
+    tiling = choose_tiling(target, block, q.itemsize, causal or key_bias is not None)
+    bulk_copies = target is not None and target.backend == "cuda" and target.arch >= 90 and unit == 8
     enqueue(
         attention_kernel,
         batch * heads * triton.cdiv(queries, tiling.queries),
         *(argument for t in (q, k, v, out) for argument in strided(t, 3, unit)),
-        *(*strided(lse, 2), kv_lens, *strided(key_bias, 1), queries, k.shape[1], heads, heads // k.shape[2], scale),
+        *(*strided(lse, 2), kv_lens, *strided(key_bias, 1)),
+        *(_descriptor(t, tiling.keys, block) if bulk_copies else None for t in (k, v)),
+        *(queries, k.shape[1], heads, heads // k.shape[2], scale),
         CAUSAL=causal,
         WIDTH=width,
         BLOCK=block,

@@ -36,4 +36,14 @@ struct RopeArgs {
   bool interleaved;
 };
 
+// out = softmax(scale * q k^T + key_bias) v
+struct AttentionArgs {
+  View q, k, v;   // [B, S, H, D]
+  View kv_lens;   // [B]
+  View key_bias;  // fp32 [B|1, S_kv]
+  View out, lse;  // lse is fp32 [B, H, S]
+  float scale;
+  bool causal;
+};
+
 }  // namespace ditfuse

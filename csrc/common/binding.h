@@ -34,4 +34,10 @@ inline RopeArgs rope_args_from(const pybind11::tuple& t) {
   return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>()};
 }
 
+// Field 5 is the block mask, which no native kernel takes.
+inline AttentionArgs attention_args_from(const pybind11::tuple& t) {
+  const auto v = [&](int i) { return view_from(t[i]); };
+  return {v(0), v(1), v(2), v(3), v(4), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>()};
+}
+
 }  // namespace ditfuse

@@ -4,6 +4,13 @@
 #include <cstdint>
 #include <cstring>
 
+// Static, so that the linker cannot swap in a copy compiled for another instruction set.
+#if defined(__CUDACC__) || defined(__HIP__)
+#define DITFUSE_INLINE static inline __attribute__((host)) __attribute__((device))
+#else
+#define DITFUSE_INLINE static inline
+#endif
+
 namespace ditfuse {
 
 struct Half {
@@ -14,33 +21,32 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// These are static so that the linker cannot swap in a copy compiled for another instruction set.
 template <class To, class From>
-static inline To bit_cast(From from) {
+DITFUSE_INLINE To bit_cast(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
 
-static inline float widen(float x) { return x; }
+DITFUSE_INLINE float widen(float x) { return x; }
 
-static inline float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+DITFUSE_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
-static inline float widen(Half x) {
+DITFUSE_INLINE float widen(Half x) {
   const uint32_t sign = (x.bits & 0x8000u) << 16, magnitude = x.bits & 0x7fffu;
   const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
   const uint32_t exponent_shift = magnitude >= 0x7c00u ? 255 - 31 : 127 - 15;
   return bit_cast<float>(sign | (magnitude < 0x400u ? subnormal : (magnitude << 13) + (exponent_shift << 23)));
 }
 
-static inline void narrow(float x, float* to) { *to = x; }
+DITFUSE_INLINE void narrow(float x, float* to) { *to = x; }
 
-static inline void narrow(float x, BFloat16* to) {
+DITFUSE_INLINE void narrow(float x, BFloat16* to) {
   const uint32_t bits = bit_cast<uint32_t>(x);
   to->bits = x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 
-static inline void narrow(float x, Half* to) {
+DITFUSE_INLINE void narrow(float x, Half* to) {
   const uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000u, magnitude = bit_cast<uint32_t>(x) & 0x7fffffffu;
   const float absolute = bit_cast<float>(magnitude);
   // Floats in [0.5, 1) are 2^-24 apart, as subnormal halves are, so this addition does the rounding.

@@ -12,10 +12,15 @@ struct Share {
   int64_t scratch_pitch;
 };
 
-constexpr int kNormScratchRows = 6, kRopeScratchRows = 4;
+constexpr int kNormScratchRows = 5, kRopeScratchRows = 4;
 
 using NormKernel = void(const NormArgs&, Share);
 using RopeKernel = void(const RopeArgs&, Share);
+
+namespace avx512_bf16 {
+NormKernel norm_modulate;
+RopeKernel qk_norm_rope;
+}  // namespace avx512_bf16
 
 namespace avx512 {
 NormKernel norm_modulate;

@@ -29,6 +29,11 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+#ifdef DITFUSE_AVX512_BF16
+    if (__builtin_cpu_supports("avx512bf16")) {
+      found.push_back({"avx512_bf16", avx512_bf16::norm_modulate, avx512_bf16::qk_norm_rope});
+    }
+#endif
     found.push_back({"avx512", avx512::norm_modulate, avx512::qk_norm_rope});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -10,8 +10,7 @@ const char* table_row(const NormArgs& args, const View& table, int64_t batch, in
   if (!table.data) return nullptr;
   if (table.size[1] == 1) return row_of(table, batch, 0);
   if (!args.index.data) return row_of(table, batch, token / (args.x.size[1] / table.size[1]));
-  if (args.index.dtype == DType::i32) return row_of(table, batch, *row_of<int32_t>(args.index, batch, token));
-  return row_of(table, batch, *row_of<int64_t>(args.index, batch, token));
+  return row_of(table, batch, integer_at(args.index, batch, token));
 }
 
 // Weight, bias, scale and shift folded into one multiplier and one addend, and the gate, all in fp32.
@@ -57,54 +56,75 @@ class Coefficients {
   bool empty_ = true;
 };
 
+// A row, and the same row of the next token. Each pass prefetches one such, which keeps memory evenly busy.
+template <class T>
+struct Row {
+  T* now;
+  const T* next;
+  Row(const View& view, int64_t batch, int64_t token)
+      : now(row_of<T>(view, batch, token)), next(following(now, view)) {}
+};
+
 template <class X, class R>
-void add_gated(const R* residual, const X* x, const float* gate, int64_t width, R* out) {
+void add_gated(Row<R> residual, Row<X> x, const float* gate, int64_t width, Row<R> out) {
   for_columns(width, [=](auto columns) {
-    columns.write(out, fma(columns.read(gate), columns.read(x), columns.read(residual)));
+    columns.prefetch(residual.next), columns.prefetch(out.next);
+    columns.write(out.now, fma(columns.read(gate), columns.read(x.now), columns.read(residual.now)));
   });
 }
 
-template <class In, class Out>
-void normalize(const In* x, const NormArgs& args, const Coefficients& coefficients, float* wide, Out* out) {
+struct Moments {
+  float mean, variance;
+};
+
+template <class In, class X>
+Moments moments_of(const In* y, int64_t width, bool rms, const X* next_x) {
+  struct Sums {
+    Vec plain = splat(0), squares = splat(0);
+    Sums operator+(const Sums& other) const { return {plain + other.plain, squares + other.squares}; }
+  };
+  const Sums sums = fold_columns(width, Sums{}, [=](auto columns, Sums total) {
+    columns.prefetch(next_x);
+    const Vec v = columns.read(y);
+    return Sums{total.plain + v, fma(v, v, total.squares)};
+  });
+  const float mean = rms ? 0 : sum(sums.plain) / width, mean_square = sum(sums.squares) / width;
+  // E[y^2] - E[y]^2 saves a pass, and loses under half a bit while the mean is this small. Otherwise it cancels.
+  if (4 * mean * mean <= mean_square) return {mean, mean_square - mean * mean};
+  const Vec squares = fold_columns(width, splat(0), [=](auto columns, Vec total) {
+    const Vec deviation = columns.inside(columns.read(y) - splat(mean));
+    return fma(deviation, deviation, total);
+  });
+  return {mean, sum(squares) / width};
+}
+
+template <class In, class X>
+void normalize(const In* y, const NormArgs& args, const Coefficients& coefficients, const X* next_x, Row<X> out) {
   const int64_t width = args.x.size[2];
-  const bool rms = args.rms;
-  const float first_sum = sum_columns(width, [=](auto columns, Vec total) {
-    const Vec v = columns.read(x);
-    columns.write(wide, v);
-    return fma(v, rms ? v : splat(1), total);
-  });
-  const float mean = rms ? 0 : first_sum / width;
-  const Vec centre = splat(mean);
-  // Around the mean: E[x^2] - E[x]^2 cancels badly when the mean is large.
-  const float squares = rms ? first_sum : sum_columns(width, [=](auto columns, Vec total) {
-    const Vec v = columns.read(wide, mean) - centre;
-    return fma(v, v, total);
-  });
-  const Vec inverse_deviation = splat(1 / sqrtf(squares / width + args.eps));
+  const Moments moments = moments_of(y, width, args.rms, next_x);
+  const Vec mean = splat(moments.mean), factor = splat(1 / sqrtf(moments.variance + args.eps));
   const float *multiplier = coefficients.multiplier, *addend = coefficients.addend;
   for_columns(width, [=](auto columns) {
-    const Vec normed = (columns.read(wide) - centre) * inverse_deviation;
-    columns.write(out, fma(normed, columns.read(multiplier), columns.read(addend)));
+    columns.prefetch(out.next);
+    columns.write(out.now, fma((columns.read(y) - mean) * factor, columns.read(multiplier), columns.read(addend)));
   });
 }
 
 template <class X, class R>
 void run(const NormArgs& args, Share share) {
   const int64_t tokens = args.x.size[1], width = args.x.size[2];
-  float* wide = share.scratch;
-  Coefficients coefficients(args, share.scratch + share.scratch_pitch, share.scratch_pitch);
+  Coefficients coefficients(args, share.scratch, share.scratch_pitch);
   for (int64_t i = share.begin; i < share.end; ++i) {
     const int64_t batch = i / tokens, token = i % tokens;
     coefficients.move_to(batch, token);
-    const X* x = row_of<X>(args.x, batch, token);
-    X* out = row_of<X>(args.out, batch, token);
+    const Row<X> x(args.x, batch, token), out(args.out, batch, token);
     if (!args.residual.data) {
-      normalize(x, args, coefficients, wide, out);
+      normalize(x.now, args, coefficients, x.next, out);
       continue;
     }
-    R* stored = row_of<R>(args.residual_out, batch, token);
-    add_gated(row_of<R>(args.residual, batch, token), x, coefficients.gate, width, stored);
-    if (out) normalize(stored, args, coefficients, wide, out);
+    const Row<R> residual(args.residual, batch, token), stored(args.residual_out, batch, token);
+    add_gated(residual, x, coefficients.gate, width, stored);
+    if (out.now) normalize(stored.now, args, coefficients, x.next, out);
   }
 }
 

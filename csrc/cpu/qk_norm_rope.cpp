@@ -27,8 +27,8 @@ Rotation rotation_at(const RopeArgs& args, int64_t batch, int64_t token, float* 
 }
 
 template <class T>
-float sum_of_squares(const T* x, int64_t width) {
-  return sum_columns(width, [=](auto columns, Vec total) {
+Vec squares_of(const T* x, int64_t width) {
+  return fold_columns(width, splat(0), [=](auto columns, Vec total) {
     const Vec v = columns.read(x);
     return fma(v, v, total);
   });
@@ -36,8 +36,10 @@ float sum_of_squares(const T* x, int64_t width) {
 
 // Each step reads all that it overwrites, so out may be x.
 template <class T>
-void scale_and_rotate(const T* x, const float* weight, float factor, Rotation rotation, int64_t width, T* out) {
+void scale_and_rotate(const T* x, const float* weight, float factor, Rotation rotation, int64_t width, T* out,
+                      const T* next_x, const T* next_out) {
   const auto scaled = [=](auto columns, int64_t from) {
+    columns.prefetch(next_x + from), columns.prefetch(next_out + from);
     return columns.read(x + from) * splat(factor) * columns.read(weight + from);
   };
   if (rotation.interleaved) {
@@ -74,25 +76,28 @@ class Side {
     constexpr int64_t kRun = 16;
     float factors[kRun], shared_factor = 1;
     if (across_) {
-      float squares = 0;
-      for (int64_t head = 0; head < heads; ++head) squares += sum_of_squares(row_of<T>(x_, batch, token, head), width);
+      Vec squares = splat(0);
+      for (int64_t head = 0; head < heads; ++head)
+        squares = squares + squares_of(row_of<T>(x_, batch, token, head), width);
       shared_factor = inverse_rms(squares, heads * width);
     }
     for (int64_t first = 0; first < heads; first += kRun) {
       const int64_t count = heads - first < kRun ? heads - first : kRun;
       for (int64_t i = 0; i < count; ++i) {
         const T* x = row_of<T>(x_, batch, token, first + i);
-        factors[i] = normed_ && !across_ ? inverse_rms(sum_of_squares(x, width), width) : shared_factor;
+        factors[i] = normed_ && !across_ ? inverse_rms(squares_of(x, width), width) : shared_factor;
       }
       for (int64_t head = first; head < first + count; ++head) {
-        scale_and_rotate(row_of<T>(x_, batch, token, head), weight_ + (across_ ? head * width : 0),
-                         factors[head - first], rotation, width, row_of<T>(out_, batch, token, head));
+        const T* x = row_of<T>(x_, batch, token, head);
+        T* out = row_of<T>(out_, batch, token, head);
+        scale_and_rotate(x, weight_ + (across_ ? head * width : 0), factors[head - first], rotation, width, out,
+                         following(x, x_), following(out, out_));
       }
     }
   }
 
  private:
-  float inverse_rms(float squares, int64_t count) const { return 1 / sqrtf(squares / count + eps_); }
+  float inverse_rms(Vec squares, int64_t count) const { return 1 / sqrtf(sum(squares) / count + eps_); }
 
   const View &x_, &out_;
   const float* weight_;

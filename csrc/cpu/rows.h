@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "common/arguments.h"
+#include "common/addressing.h"
 #include DITFUSE_SIMD_HEADER
 
 namespace ditfuse::DITFUSE_ISA {
@@ -15,12 +15,20 @@ namespace ditfuse::DITFUSE_ISA {
 struct Full {
   int64_t at;
   template <class T>
-  Vec read(const T* row, float /*padding*/ = 0) const {
+  Vec read(const T* row) const {
     return load(row + at);
   }
   template <class T>
   void write(T* row, Vec v) const {
     store(row + at, v);
+  }
+  Vec inside(Vec v) const { return v; }
+  // The processor's own prefetcher stops while a row is worked on in cache, so kernels ask for the next row.
+  template <class T>
+  void prefetch(const T* row) const {
+#ifdef __GNUC__
+    __builtin_prefetch(row + at);
+#endif
   }
 };
 
@@ -28,9 +36,8 @@ struct Full {
 struct Tail {
   int64_t at, count;
   template <class T>
-  Vec read(const T* row, float padding = 0) const {
-    T buffer[kLanes];
-    store(buffer, splat(padding));
+  Vec read(const T* row) const {
+    T buffer[kLanes] = {};
     memcpy(buffer, row + at, count * sizeof(T));
     return load(buffer);
   }
@@ -40,6 +47,13 @@ struct Tail {
     store(buffer, v);
     memcpy(row + at, buffer, count * sizeof(T));
   }
+  // With zeros in the lanes beyond the row.
+  Vec inside(Vec v) const {
+    float lanes[kLanes];
+    store(lanes, v);
+    return Tail{0, count}.read(lanes);
+  }
+  void prefetch(const void*) const {}
 };
 
 template <class Body>
@@ -50,9 +64,9 @@ inline void for_columns(int64_t width, Body body) {
 }
 
 // Folds total = step(columns, total) over a row. Four running totals hide the latency of addition.
-template <class Step>
-inline float sum_columns(int64_t width, Step step) {
-  Vec a = splat(0), b = a, c = a, d = a;
+template <class Total, class Step>
+inline Total fold_columns(int64_t width, Total zero, Step step) {
+  Total a = zero, b = a, c = a, d = a;
   int64_t at = 0;
   for (; at + 4 * kLanes <= width; at += 4 * kLanes) {
     a = step(Full{at}, a);
@@ -62,20 +76,13 @@ inline float sum_columns(int64_t width, Step step) {
   }
   for (; at + kLanes <= width; at += kLanes) a = step(Full{at}, a);
   if (at < width) b = step(Tail{at, width - at}, b);
-  return sum((a + b) + (c + d));
+  return (a + b) + (c + d);
 }
 
-// Calls body with a value of the C++ type that dtype names.
-template <class Body>
-inline void with_type(DType dtype, Body body) {
-  if (dtype == DType::bf16) return body(BFloat16{});
-  if (dtype == DType::f16) return body(Half{});
-  body(float{});
-}
-
-template <class T = char>
-inline T* row_of(const View& view, int64_t batch, int64_t token, int64_t head = 0) {
-  return reinterpret_cast<T*>(view.data + batch * view.stride[0] + token * view.stride[1] + head * view.stride[2]);
+// The same place one token on. Only ever prefetched, so it may lie outside the tensor.
+template <class T>
+inline const T* following(const T* row, const View& view) {
+  return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(row) + view.stride[1]);
 }
 
 // Converts a row to fp32; an absent one becomes `absent` throughout.

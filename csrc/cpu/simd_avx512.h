@@ -5,7 +5,7 @@
 
 #include "common/float16.h"
 
-namespace ditfuse::avx512 {
+namespace ditfuse::DITFUSE_ISA {
 
 using Vec = __m512;
 constexpr int kLanes = 16;
@@ -27,8 +27,13 @@ inline Vec load(const BFloat16* from) {
 inline void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 inline void store(Half* to, Vec v) { store_bits(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
-// Not the AVX512-BF16 instruction: it flushes subnormals, so results would depend on the processor.
 inline void store(BFloat16* to, Vec v) {
+#ifdef __AVX512BF16__
+  // This instruction flushes subnormals to zero, so they go the long way and results stay the same on any processor.
+  constexpr int kSubnormal = 0x20;
+  if (__builtin_expect(!_mm512_fpclass_ps_mask(v, kSubnormal), 1))
+    return store_bits(to, (__m256i)_mm512_cvtneps_pbh(v));
+#endif
   const __m512i bits = _mm512_castps_si512(v);
   const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
   const __m512i half_up = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
@@ -37,4 +42,4 @@ inline void store(BFloat16* to, Vec v) {
   store_bits(to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
 }
 
-}  // namespace ditfuse::avx512
+}  // namespace ditfuse::DITFUSE_ISA

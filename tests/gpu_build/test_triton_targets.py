@@ -37,4 +37,5 @@ def test_kernels_compile_cleanly(vendor, arch, shared, wide_load, matrix):
         assert kernel["grid_axes"] == 1, case
         assert "unaligned" in case or uses(case, wide_load), case
     assert uses("attention 128", matrix) and uses("attention 64 fp16 everything", matrix)
+    assert uses("attention 128", "cp.async.bulk.tensor") == (arch in ("90", "100"))
     assert not uses("attention 128 fp32", "mma"), "fp32 must not be multiplied as TF32"

@@ -117,6 +117,10 @@ def test_strided_channels(backend):
     checks.attention(backend, q, k, v, key_bias=torch.randn(12, 2).T, kv_lens=torch.tensor([12, 0, 5, 0])[::2])
 
 
+def test_many_steps_of_wide_heads(backend):
+    checks.attention(backend, *qkv(260, 333, 128, batch=1, dtype=torch.bfloat16), key_bias=torch.randn(1, 333))
+
+
 def test_autocast_changes_nothing(backend):
     q, k, v = qkv(9, 12, dtype=half_for(backend))
     expected = ops.attention(q, k, v, backend=backend)

@@ -115,7 +115,7 @@ def test_the_trial_catches_the_unpatched_interpreters_bf16(monkeypatch):
         ops.norm_modulate(x, backend="triton")
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", ["triton", "cuda-emulated"], indirect=True)
 def test_an_index_outside_its_table_gives_nan_where_it_cannot_be_checked(backend, monkeypatch):
     monkeypatch.setattr(NORM, "check_values", lambda call: None)
     x, table, index = random(1, 4, 16), random(1, 2, 16), torch.tensor([0, 2, 1, -1])

@@ -63,12 +63,13 @@ def test_rope_over_random_shapes_and_strides(backend, data):
     checks.qk_norm_rope(backend, q, k, *weights, cos, sin, interleaved=draw(st.booleans()), out=out)
 
 
-@settings(max_examples=12)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_attention_over_random_shapes_and_strides(backend, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 999)))
-    batch, queries, keys, kv_heads, group, width = (draw(st.integers(1, most)) for most in (2, 40, 150, 2, 2, 70))
+    batch, queries, keys, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 140, 150, 2, 2))
+    width = draw(st.sampled_from([64, 128]) | st.integers(1, 70))
     dtype = draw(st.sampled_from(DTYPES))
     q = laid_out(draw, torch.randn(batch, queries, kv_heads * group, width).to(dtype))
     k, v = (laid_out(draw, torch.randn(batch, keys, kv_heads, width).to(dtype)) for _ in range(2))
@@ -154,10 +155,12 @@ def test_offsets_past_two_to_the_31(backend, axis):
 
 
 def test_more_than_65535_tokens_or_heads(backend):
-    if backend not in ("torch", "cpu") and not GPU:
-        pytest.skip("too slow without a GPU; the launch grids are checked instead")
+    if backend == "triton" and not GPU:
+        pytest.skip("too slow in the interpreter; the launch grids are checked instead")
     q = random(1, 65536, 1, 64, dtype=torch.bfloat16)
     checks.qk_norm_rope(backend, q, q, random(64), random(64), *angles(65536, 32))
     checks.norm_modulate(backend, q[:, :, 0], random(64))
+    if backend in ("cuda", "hip") and not q.is_cuda:
+        return  # The emulator would need minutes for so many attention blocks.
     many_heads = torch.randn(260, 2, 260, 64).bfloat16()
     checks.attention(backend, many_heads, many_heads, many_heads)

@@ -6,11 +6,23 @@ import os
 import pytest
 import torch
 
-from ditfuse.ops import _native
+from ditfuse.ops import _gpu, _native
+from support import emulation
 
 GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-NAMES = ["torch", "cpu-avx512", "cpu-avx2", "cpu-portable", "triton"]
+NAMES = [
+    "torch",
+    "cpu-avx512_bf16",
+    "cpu-avx512",
+    "cpu-avx2",
+    "cpu-portable",
+    "triton",
+    "cuda-emulated",
+    "hip-emulated",
+]
+if GPU:
+    NAMES.append("hip-native" if torch.version.hip else "cuda-native")
 
 
 def unavailable(reason):
@@ -35,6 +47,13 @@ def select(label, monkeypatch):
         if variant not in module.instruction_sets:
             pytest.skip(f"this processor has no {variant}")
         monkeypatch.setenv("DITFUSE_CPU_ISA", variant)
+    if variant == "emulated":
+        if reason := emulation.obstacle():
+            unavailable(reason)
+        emulation.install(emulation.load(name), monkeypatch)
+        return name, "cpu"
+    if variant == "native" and isinstance(reason := _gpu.kernels_for(torch.device("cuda", 0)), str):
+        unavailable(reason)
     if name == "triton" and not HAS_TRITON:
         unavailable("Triton is not installed")
     return name, "cuda" if GPU and name != "cpu" else "cpu"

@@ -2,9 +2,11 @@
 
 import math
 
+import pytest
 import torch
 
 from ditfuse import ops
+from ditfuse.errors import BackendError
 from support import formulas
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -68,8 +70,20 @@ def qk_norm_rope(backend, q, k, q_weight=None, k_weight=None, cos=None, sin=None
         assert given is None or given is result
 
 
+def fits_tensor_cores(*tensors):
+    def aligned(t):
+        rows = (t.narrow(axis, start, 1) for axis in range(3) for start in range(min(2, t.shape[axis])))
+        return t.stride(3) != 1 or all(row.data_ptr() % 16 == 0 for row in rows)
+
+    return all(t.itemsize == 2 and t.shape[3] in (64, 128) and aligned(t) for t in tensors)
+
+
 def attention(backend, q, k, v, *, out=None, **kwargs):
     """No worse than SDPA in the same dtype, give or take rounding the probabilities."""
+    if backend in ("cuda", "hip") and not fits_tensor_cores(q, k, v):
+        with pytest.raises(BackendError, match=r"heads of 64 or 128|16-byte"):
+            ops.attention(q, k, v, **kwargs, backend=backend)
+        return
     exact, exact_lse = in_dtype(torch.float64, formulas.attention, q, k, v, **kwargs)
     sdpa_error = formulas.attention(q, k, v, **kwargs)[0] - exact
     result, lse = ops.attention(q, k, v, **kwargs, return_lse=True, backend=backend, out=out)

@@ -74,8 +74,9 @@ def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> b
     op, named = getattr(ops, name), _backends.default_name(name)
     exact = _flat(op(*(tensor.cpu().double() for tensor in arguments), backend="torch"))
     preferred = ops.backend_order(name, device) if named == "auto" else (named,)
+    others = ("hip" if torch.version.hip else "cuda", "triton")
     taken, lines, right = None, [], True
-    for backend in dict.fromkeys((*preferred, *ops.backend_order(name, device), "triton")):
+    for backend in dict.fromkeys((*preferred, *ops.backend_order(name, device), *others)):
         try:
             error = float((_flat(op(*arguments, backend=backend)) - exact).norm() / exact.norm())
         except BackendError as refusal:

@@ -9,9 +9,11 @@ from torch import Tensor
 from ..errors import InputError
 from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, widened
 from ._backends import ATTENTION_BACKENDS
+from ._cpu_attention import CPU_FLASH
+from ._gpu import gpu_backends
+from ._libraries import LIBRARIES
 from ._masks import AttentionCall, logit_bias, query_slices
 from ._op import Op
-from ._sdpa import CPU_FLASH, SDPA
 from ._trial import Sampler
 from ._triton import triton_backend
 
@@ -54,6 +56,7 @@ def attention(
         check_tensor("key_bias", key_bias, q.device)
         if key_bias.shape != (batch, keys) and key_bias.shape != (1, keys):
             raise shape_error("key_bias", key_bias, f"[{batch}, {keys}]")
+        key_bias = widened(key_bias)
     if block_mask is not None:
         _check_block_mask(block_mask, block_size, q, keys)
     if isinstance(out, Tensor) and not return_lse:
@@ -140,4 +143,4 @@ class AttentionOp(Op):
         )
 
 
-ATTENTION = AttentionOp(cpu=CPU_FLASH, sdpa=SDPA, triton=triton_backend("attention"))
+ATTENTION = AttentionOp(cpu=CPU_FLASH, **gpu_backends("attention"), **LIBRARIES, triton=triton_backend("attention"))

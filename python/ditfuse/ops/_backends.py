@@ -1,6 +1,7 @@
 """What a backend is, and which one a call asks for."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from ..errors import BackendError
 from ._arguments import KERNEL_DTYPES
 
 KERNEL_BACKENDS = ("cuda", "hip", "triton", "cpu", "torch")
-ATTENTION_BACKENDS = (*KERNEL_BACKENDS, "sdpa")
+ATTENTION_BACKENDS = (*KERNEL_BACKENDS, "sdpa", "cudnn", "flash", "aiter", "sage")
 
 # A NamedTuple of one op's arguments, outputs included. The first is the tensor that decides the device.
 Call = Any
@@ -32,13 +33,21 @@ def dtype_refusal(call: Call) -> str | None:
     return None
 
 
+@functools.cache
 def backend_order(op: str, device: torch.device | str) -> tuple[str, ...]:
     """The backends that automatic mode tries for the op of this name on a device, first to last."""
-    kind = device.type if isinstance(device, torch.device) else torch.device(device).type
-    if kind == "cpu":
+    device = torch.device(device)
+    if device.type == "cpu":
         return ("cpu", "torch")
-    portable = ("triton", "torch") if kind == "cuda" else ("torch",)
-    return ("sdpa", *portable) if op == "attention" else portable
+    if device.type != "cuda":
+        return ("sdpa", "torch") if op == "attention" else ("torch",)
+    ours = ("hip" if torch.version.hip else "cuda", "triton", "torch")
+    if op != "attention":
+        return ours
+    # The libraries take only plain dense attention, and lead for that until ours is measured to be faster.
+    if torch.version.hip:
+        return ("aiter", "sdpa", *ours)
+    return ("cudnn", "flash", "sdpa", *ours) if torch.cuda.get_device_capability(device)[0] >= 9 else ("sdpa", *ours)
 
 
 def check_name(name: str, known: tuple[str, ...]) -> None:

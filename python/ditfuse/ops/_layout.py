@@ -1,6 +1,7 @@
 """Gives kernels the memory layout that they assume: unit last strides, and outputs that clobber no input."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ._backends import Call
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
+@functools.lru_cache(maxsize=1024)
 def _extent(layout: Layout, period: int = 0) -> int:
     """Bytes from the first element to the end of the last, leaving out axes that step by a multiple of `period`."""
     sizes, strides, itemsize = layout
@@ -20,9 +22,7 @@ def _extent(layout: Layout, period: int = 0) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layouts_may_overlap(a: Layout, b: Layout, distance: int) -> bool:
-    if distance >= _extent(a) or -distance >= _extent(b):
-        return False
+def _interleaved_may_overlap(a: Layout, b: Layout, distance: int) -> bool:
     # Parts of a fused QKV interleave, yet keep to separate stretches of each row: look at addresses modulo a stride.
     periods = {stride * itemsize for _, strides, itemsize in (a, b) for stride in strides if stride}
     return not any(_extent(a, period) <= distance % period <= period - _extent(b, period) for period in periods)
@@ -34,10 +34,10 @@ def _layout(tensor: Tensor) -> Layout:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no byte is shared."""
-    distance = b.data_ptr() - a.data_ptr()
-    if not -b.untyped_storage().nbytes() < distance < a.untyped_storage().nbytes():
+    first, second, distance = _layout(a), _layout(b), b.data_ptr() - a.data_ptr()
+    if 0 in a.shape or 0 in b.shape or not -_extent(second) < distance < _extent(first):
         return False
-    return a.numel() > 0 and b.numel() > 0 and _layouts_may_overlap(_layout(a), _layout(b), distance)
+    return _interleaved_may_overlap(first, second, distance)
 
 
 def check_outputs(outputs: list[Tensor]) -> None:
@@ -48,26 +48,35 @@ def check_outputs(outputs: list[Tensor]) -> None:
         raise InputError("the two tensors of out overlap")
 
 
-def _is_dense_row(tensor: Tensor) -> bool:
-    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+def _has_dense_rows(layout: Layout) -> bool:
+    return layout[1][-1] == 1 or layout[0][-1] == 1
 
 
 def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict[str, Tensor]]:
     """The call with stand-ins for just those tensors that a kernel cannot take, and the outputs to copy back."""
-    inputs = {n: t for n, t in zip(call._fields, call, strict=True) if isinstance(t, Tensor) and n not in outputs}
-    copies = {name: tensor.contiguous() for name, tensor in inputs.items() if not _is_dense_row(tensor)}
-    staged = {}
+    inputs, copies, staged = [], {}, {}
+    for name, tensor in zip(call._fields, call, strict=True):
+        if name not in outputs and isinstance(tensor, Tensor):
+            if _has_dense_rows(layout := _layout(tensor)):
+                address = tensor.data_ptr()
+                inputs.append((name, layout, address, address + _extent(layout)))
+            else:
+                copies[name] = tensor.contiguous()
     for name, in_place_inputs in outputs.items():
-        out = getattr(call, name)
-        if out is None:
+        if (out := getattr(call, name)) is None:
             continue
-        clobbers = any(
-            may_overlap(out, tensor)
-            and not (
-                other in in_place_inputs and (out.data_ptr(), _layout(out)) == (tensor.data_ptr(), _layout(tensor))
-            )
-            for other, tensor in inputs.items()
-        )
-        if clobbers or not _is_dense_row(out):
+        layout, address = _layout(out), out.data_ptr()
+        usable, end = _has_dense_rows(layout), address + _extent(layout)
+        for other, other_layout, other_address, other_end in inputs:
+            if usable and address < other_end and other_address < end:
+                in_place = other in in_place_inputs and (address, layout) == (other_address, other_layout)
+                usable = in_place or not _interleaved_may_overlap(layout, other_layout, other_address - address)
+        if not usable:
             staged[name] = torch.empty_like(out, memory_format=torch.contiguous_format)
     return call._replace(**copies, **staged) if copies or staged else call, staged
+
+
+def rows_aligned(tensor: Tensor) -> bool:
+    """Whether every row starts on a 16-byte boundary. The stride of an axis of size 1 is never used."""
+    strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+    return math.gcd(tensor.data_ptr(), math.gcd(*strides) * tensor.itemsize) % 16 == 0

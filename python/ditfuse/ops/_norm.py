@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ._arguments import INDEX_DTYPES, OutPair, check_eps, check_input, check_tensor, shape_error, split_out, widened
+from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op
 from ._trial import Sampler
@@ -195,4 +196,4 @@ class NormOp(Op):
         return NormCall(x, residual, gate, scale, shift, weight, bias, index, out, residual_out, 1e-2, *call[11:])
 
 
-NORM = NormOp(cpu=cpu_backend("norm_modulate"), triton=triton_backend("norm_modulate"))
+NORM = NormOp(cpu=cpu_backend("norm_modulate"), **gpu_backends("norm_modulate"), triton=triton_backend("norm_modulate"))

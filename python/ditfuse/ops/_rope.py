@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ._arguments import OutPair, check_eps, check_input, check_keys, check_tensor, shape_error, split_out, widened
+from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op
 from ._trial import Sampler
@@ -148,4 +149,4 @@ class RopeOp(Op):
         return RopeCall(q, k, *weights, cos, sin, q_out, k_out, 1e-2, call.interleaved)
 
 
-ROPE = RopeOp(cpu=cpu_backend("qk_norm_rope"), triton=triton_backend("qk_norm_rope"))
+ROPE = RopeOp(cpu=cpu_backend("qk_norm_rope"), **gpu_backends("qk_norm_rope"), triton=triton_backend("qk_norm_rope"))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import first_line
 from ._backends import Backend, Call
+from ._layout import rows_aligned
 
 if TYPE_CHECKING:
     from ._op import Op
@@ -19,7 +20,7 @@ def layout_class(value: object) -> tuple | None:
     """What, besides sizes, makes a kernel treat a tensor differently: dtype, and whether it can use wide accesses."""
     if not isinstance(value, Tensor):
         return None
-    return value.dtype, value.data_ptr() % 16 == 0, math.gcd(*value.stride()[:-1]) % 8 == 0
+    return value.dtype, value.data_ptr() % 16 == 0, rows_aligned(value)
 
 
 class Sampler:
@@ -37,8 +38,8 @@ class Sampler:
         if like is None:
             return None
         *rows, width = shape = (*leading, *like.shape[len(leading) :])
-        _, pointer_aligned, strides_aligned = layout_class(like) or ()
-        pitch, offset = -(-width // 8) * 8 + (not strides_aligned), int(not pointer_aligned)
+        _, pointer_aligned, aligned = layout_class(like) or ()
+        pitch, offset = -(-width // 8) * 8 + (not aligned), int(not pointer_aligned)
         memory = like.new_zeros(math.prod(rows) * pitch + offset)
         if like.is_floating_point():
             values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)

@@ -101,8 +101,24 @@ class EngineOptions:
         choice("auto", "cuda", "hip", "triton", "cpu", "torch"), "auto (default), cuda, hip, triton, cpu or torch"
     )
     attention_backend: str | None = option(
-        choice("auto", "cuda", "hip", "triton", "cpu", "torch", "sdpa", torch_sdpa="sdpa"),
-        "as --kernel-backend, or sdpa; for attention alone",
+        choice(
+            "auto",
+            "cuda",
+            "hip",
+            "triton",
+            "cpu",
+            "torch",
+            "sdpa",
+            "cudnn",
+            "flash",
+            "aiter",
+            "sage",
+            torch_sdpa="sdpa",
+            torch_cudnn_sdpa="cudnn",
+            fa="flash",
+            sage_attn="sage",
+        ),
+        "for attention alone: those, or sdpa, cudnn, flash, aiter, or sage (lossy)",
     )
 
 

@@ -1,7 +1,6 @@
-"""Attention backends that call PyTorch's own fused kernels."""
+"""Attention on the CPU: PyTorch's flash kernel, with every mask."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +8,6 @@ from torch import Tensor
 from ._backends import Backend
 from ._linear import multiplies_natively
 from ._masks import AttentionCall, logit_bias, query_slices
-
-
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(1, 2) for tensor in tensors]
 
 
 def _cpu_refusal(call: AttentionCall) -> str | None:
@@ -41,7 +36,7 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         if lse is not None:
             lse.fill_(-math.inf)
         return
-    q, k, v, out = _heads_first(call.q, call.k, call.v, out)
+    q, k, v, out = (t.transpose(1, 2) for t in (call.q, call.k, call.v, out))
     if not multiplies_natively(q.dtype):
         q, k, v = q.float(), k.float(), v.float()
     # A mask that differs from query to query is built a slice at a time.
@@ -59,33 +54,4 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
             lse[:, :, rows] = part_lse
 
 
-def _sdpa_refusal(call: AttentionCall) -> str | None:
-    if call.q.is_cpu:
-        return None
-    if call.kv_lens is not None or call.key_bias is not None or call.block_mask is not None or call.return_lse:
-        return "off the CPU it takes no kv_lens, key_bias, block_mask or return_lse"
-    if call.causal and call.q.shape[1] != call.k.shape[1]:
-        return "off the CPU it needs q and k of one length for causal attention"
-    if call.q.is_cuda:
-        cuda: Any = torch.backends.cuda
-        grouped = call.q.shape[2] != call.k.shape[2]
-        params = cuda.SDPAParams(*_heads_first(call.q, call.k, call.v), None, 0.0, call.causal, grouped)
-        fused = (cuda.can_use_flash_attention, cuda.can_use_cudnn_attention, cuda.can_use_efficient_attention)
-        if not any(can_use(params) for can_use in fused):
-            return "PyTorch has no fused kernel for these tensors"
-    return None
-
-
-def _run_sdpa(call: AttentionCall) -> None:
-    if call.q.is_cpu:
-        _run_cpu_flash(call)
-        return
-    assert call.out is not None
-    q, k, v, out = _heads_first(call.q, call.k, call.v, call.out)
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    with torch.autocast(q.device.type, enabled=False):
-        out.copy_(sdpa(q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]))
-
-
 CPU_FLASH = Backend(_run_cpu_flash, _cpu_refusal)
-SDPA = Backend(_run_sdpa, _sdpa_refusal)

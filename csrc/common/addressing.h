@@ -1,0 +1,26 @@
+// Finding rows in a View, on the CPU and the GPU alike. Every offset is 64-bit.
+#pragma once
+
+#include "common/arguments.h"
+#include "common/float16.h"
+
+namespace ditfuse {
+
+template <class T = char>
+DITFUSE_INLINE T* row_of(const View& view, int64_t batch, int64_t token, int64_t head = 0) {
+  return reinterpret_cast<T*>(view.data + batch * view.stride[0] + token * view.stride[1] + head * view.stride[2]);
+}
+
+DITFUSE_INLINE int64_t integer_at(const View& view, int64_t batch, int64_t token) {
+  return view.dtype == DType::i32 ? *row_of<int32_t>(view, batch, token) : *row_of<int64_t>(view, batch, token);
+}
+
+// Calls body with a value of the C++ type that dtype names. For host code.
+template <class Body>
+static inline auto with_type(DType dtype, Body body) {
+  if (dtype == DType::bf16) return body(BFloat16{});
+  if (dtype == DType::f16) return body(Half{});
+  return body(float{});
+}
+
+}  // namespace ditfuse

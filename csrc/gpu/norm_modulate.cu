@@ -1,0 +1,149 @@
+// Gated residual, LayerNorm or RMSNorm, and modulation. One block a token, which holds the row in its registers.
+#include "common/reductions.cuh"
+#include "common/vectors.cuh"
+#include "gpu/kernels.h"
+
+namespace ditfuse::gpu {
+namespace {
+
+// Vectors that a thread holds. Their loads overlap, which is what keeps the memory bus busy.
+constexpr int kHeld = 4;
+
+// The rows of one token. X is x's type and R the residual's, or X again without one.
+template <class X, class R, bool kResidual, int N>
+struct Token {
+  const NormArgs& args;
+  // A kernel cannot raise, so an index outside its table turns the token into NaN.
+  float poison = 1;
+  const X* x;
+  const R* residual;
+  const char *gate, *scale, *shift;
+  X* out;
+  R* stored;
+
+  __device__ explicit Token(const NormArgs& args) : args(args) {
+    const unsigned tokens = args.x.size[1], batch = blockIdx.x / tokens, token = blockIdx.x % tokens;
+    x = row_of<X>(args.x, batch, token), residual = row_of<R>(args.residual, batch, token);
+    out = row_of<X>(args.out, batch, token), stored = row_of<R>(args.residual_out, batch, token);
+    gate = table_row(args.gate, batch, token);
+    scale = table_row(args.scale, batch, token);
+    shift = table_row(args.shift, batch, token);
+  }
+
+  __device__ const char* table_row(const View& table, unsigned batch, unsigned token) {
+    if (table.size[1] == 1) return row_of(table, batch, 0);
+    const unsigned tokens = args.x.size[1];
+    if (!args.index.data) return row_of(table, batch, token / (tokens / static_cast<unsigned>(table.size[1])));
+    const int64_t row = integer_at(args.index, batch, token);
+    if (row >= 0 && row < table.size[1]) return row_of(table, batch, row);
+    poison = NAN;
+    return row_of(table, batch, 0);
+  }
+
+  // Stores the new residual, and returns it as stored.
+  __device__ Stored<R, N> add(const Stored<X, N>& update, const Stored<R, N>& before, int64_t column) const {
+    Floats<N> sum = widened(before), gates;
+    const Floats<N> values = widened(update);
+    if (gate) gates = load_any<N>(gate, args.gate.dtype, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum.at[i] += values.at[i] * (gate ? gates.at[i] * poison : 1);
+    const Stored<R, N> result = rounded<R>(sum);
+    store(stored + column, result);
+    return result;
+  }
+
+  // What is normed, for columns that no register holds.
+  __device__ Floats<N> read_again(int64_t column) const {
+    return widened(load<N>((kResidual ? stored : reinterpret_cast<const R*>(x)) + column));
+  }
+
+  __device__ void finish(Floats<N> y, float mean, float factor, int64_t column) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) y.at[i] = (y.at[i] - mean) * factor;
+    apply(y, args.weight.data, args.weight.dtype, column, [](float a, float b) { return a * b; });
+    apply(y, args.bias.data, args.bias.dtype, column, [](float a, float b) { return a + b; });
+    apply(y, scale, args.scale.dtype, column, [](float a, float b) { return a * (1 + b); });
+    apply(y, shift, args.shift.dtype, column, [](float a, float b) { return a + b; });
+    store(out + column, rounded<X>(y));
+  }
+
+  template <class Combine>
+  __device__ static void apply(Floats<N>& y, const char* row, DType dtype, int64_t column, Combine combine) {
+    if (!row) return;
+    const Floats<N> other = load_any<N>(row, dtype, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) y.at[i] = combine(y.at[i], other.at[i]);
+  }
+};
+
+template <class X, class R, bool kResidual, int N>
+__global__ void __launch_bounds__(kMaxThreads) norm_modulate_kernel(const NormArgs args) {
+  const Token<X, R, kResidual, N> token(args);
+  const int64_t width = args.x.size[2];
+  const int first = threadIdx.x * N, step = blockDim.x * N, overflow = first + kHeld * step;
+  const auto for_held = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * step < width) body(i, first + i * step);
+    }
+  };
+
+  Stored<R, N> held[kHeld];
+  if constexpr (kResidual) {
+    Stored<X, N> updates[kHeld];
+    for_held(
+        [&](int i, int column) { updates[i] = load<N>(token.x + column), held[i] = load<N>(token.residual + column); });
+    for_held([&](int i, int column) { held[i] = token.add(updates[i], held[i], column); });
+#pragma unroll 1
+    for (int64_t column = overflow; column < width; column += step) {
+      token.add(load<N>(token.x + column), load<N>(token.residual + column), column);
+    }
+    if (!token.out) return;
+  } else {
+    for_held([&](int i, int column) { held[i] = load<N>(token.x + column); });
+  }
+
+  // Only rows wider than kMaxThreads * kHeld vectors overflow; those columns come from the cache on each pass.
+  const auto for_all = [&](auto body) {
+    for_held([&](int i, int column) { body(widened(held[i]), column); });
+#pragma unroll 1
+    for (int64_t column = overflow; column < width; column += step) body(token.read_again(column), column);
+  };
+  float mean = 0, squares = 0;
+  if (!args.rms) {
+    for_all([&](const Floats<N>& y, int64_t) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) mean += y.at[i];
+    });
+    mean = block_sum<0>(mean) / static_cast<float>(width);
+  }
+  for_all([&](const Floats<N>& y, int64_t) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) squares += (y.at[i] - mean) * (y.at[i] - mean);
+  });
+  const float factor = rsqrtf(block_sum<1>(squares) / static_cast<float>(width) + args.eps) * token.poison;
+  for_all([&](const Floats<N>& y, int64_t column) { token.finish(y, mean, factor, column); });
+}
+
+template <class X, class R, bool kResidual>
+int launch_for(const NormArgs& args, void* stream) {
+  bool wide = args.x.size[2] % kWide == 0 && rows_aligned(args.weight, 1) && rows_aligned(args.bias, 1);
+  const View* rows[] = {&args.x, &args.residual, &args.gate, &args.scale, &args.shift, &args.out, &args.residual_out};
+  for (const View* view : rows) wide = wide && rows_aligned(*view, 3);
+  const int64_t per_thread = kHeld * (wide ? kWide : 1);
+  return launch(wide ? norm_modulate_kernel<X, R, kResidual, kWide> : norm_modulate_kernel<X, R, kResidual, 1>,
+                args.x.size[0] * args.x.size[1], threads_for((args.x.size[2] + per_thread - 1) / per_thread), 0, stream,
+                args);
+}
+
+}  // namespace
+
+int norm_modulate(const NormArgs& args, void* stream) {
+  return with_type(args.x.dtype, [&](auto x) {
+    using X = decltype(x);
+    if (!args.residual.data) return launch_for<X, X, false>(args, stream);
+    return with_type(args.residual.dtype, [&](auto r) { return launch_for<X, decltype(r), true>(args, stream); });
+  });
+}
+
+}  // namespace ditfuse::gpu

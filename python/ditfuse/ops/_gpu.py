@@ -1,0 +1,103 @@
+"""The backends that call the compiled CUDA or HIP module."""
+
+import ctypes
+import functools
+import importlib
+import re
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from ..errors import DitfuseWarning, first_line
+from ._backends import Backend, Call, dtype_refusal
+from ._layout import rows_aligned
+from ._native import as_fields, build_info
+
+# The first grid axis holds 2^31 - 1 blocks on NVIDIA, and 2^32 - 1 threads on AMD, where a block has up to 512.
+_MAX_BLOCKS = {"cuda": 2**31 - 1, "hip": 2**23 - 1}
+
+
+class Kernels(NamedTuple):
+    module: ModuleType
+    matrix_cores: bool
+
+
+def share_torchs_hip_runtime() -> None:
+    """Our module links no HIP runtime, since a second one would not know torch's streams. It binds to this one."""
+    loaded = re.search(r"/.*libamdhip64.*", Path("/proc/self/maps").read_text())
+    if loaded:
+        ctypes.CDLL(loaded[0], ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels | str:
+    """The kernels, or why there are none for this device."""
+    if device.type != "cuda":
+        return f"the tensors are on {device}"
+    wanted = "hip" if torch.version.hip else "cuda"
+    try:
+        if wanted == "hip":
+            share_torchs_hip_runtime()
+        module = importlib.import_module("ditfuse._gpu")
+        if module.platform != wanted:
+            raise RuntimeError(f"this PyTorch is for {wanted}")
+        return Kernels(module, module.has_matrix_cores(device.index or 0))
+    except ModuleNotFoundError:  # Installed without a toolkit, which is no fault: Triton serves.
+        return "the GPU kernels were " + build_info().get("gpu", "not built")
+    except (ImportError, RuntimeError) as error:
+        reason = f"the GPU kernels, {build_info().get('gpu', 'as built')}, cannot run on {device}: {first_line(error)}"
+        warnings.warn(f"{reason}. Triton takes over.", DitfuseWarning, stacklevel=2)
+        return reason
+
+
+def current_stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
+    if not matrix_cores:
+        return "it needs sm_80 or later, gfx90a, gfx942 or gfx950"
+    if call.q.itemsize != 2 or call.q.shape[3] not in (64, 128):
+        return "it takes fp16 or bf16 heads of 64 or 128"
+    if call.block_mask is not None or call.scale <= 0:
+        return "it takes no block_mask, and needs a positive scale"
+    if max(call.q.shape[1], call.k.shape[1]) > 2**29:
+        return "its longest sequence is 2^29 tokens"
+    # A tensor with strided channels is copied first, and the copy is aligned.
+    if not all(rows_aligned(t) or t.stride(3) != 1 for t in (call.q, call.k, call.v, call.out)):
+        return "it needs rows that start on 16-byte boundaries"
+    return None
+
+
+def _blocks(kernel: str, call: Call) -> int:
+    batch, tokens = call[0].shape[:2]
+    if kernel == "attention":
+        return batch * call.q.shape[2] * -(-tokens // 128)
+    return batch * (tokens + (call.k.shape[1] if kernel == "qk_norm_rope" and call.k is not None else 0))
+
+
+def gpu_backends(kernel: str) -> dict[str, Backend]:
+    def refusal(platform: str, call: Call) -> str | None:
+        kernels = kernels_for(call[0].device)
+        if isinstance(kernels, str):
+            return kernels
+        if kernels.module.platform != platform:
+            return f"this GPU's kernels are called {kernels.module.platform}"
+        if _blocks(kernel, call) > _MAX_BLOCKS[platform]:
+            return f"it needs more than {_MAX_BLOCKS[platform]} blocks"
+        return dtype_refusal(call) or (
+            _attention_refusal(call, kernels.matrix_cores) if kernel == "attention" else None
+        )
+
+    def run(call: Call) -> None:
+        device = call[0].device
+        kernels = kernels_for(device)
+        assert not isinstance(kernels, str)
+        # The module selects the device; this puts torch's choice back afterwards.
+        with torch.cuda.device_of(call[0]):
+            getattr(kernels.module, kernel)(as_fields(call), device.index or 0, current_stream(device))
+
+    return {name: Backend(run, functools.partial(refusal, name), needs_trial=True) for name in ("cuda", "hip")}
