@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import gpu_toolkit
+
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
@@ -50,15 +52,20 @@ def install_and_generate(requirement, folder, **variables):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_installs_with_kernels(source, tmp_path, kind):
+def test_installs_with_kernels(source, tmp_path, kind, monkeypatch):
+    if kind != "sdist":  # One GPU build is enough, and the sdist is the one that could lack a source file.
+        monkeypatch.setenv("DITFUSE_GPU", "none")
     requirement = f"git+{source.as_uri()}"
     if kind != "git":
         run(sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", source)
         (requirement,) = (tmp_path / "dist").iterdir()
     _, report, _ = install_and_generate(requirement, tmp_path)
     assert "norm_modulate: cpu" in report
-    (module,) = tmp_path.glob("site/ditfuse/_cpu*")
-    assert b"libtorch" not in module.read_bytes() and b"libc10" not in module.read_bytes()
+    with_gpu = not isinstance(gpu_toolkit.choose(), str)
+    assert ("gpu kernels: built as" in report) == with_gpu
+    modules = [file.read_bytes() for file in tmp_path.glob("site/ditfuse/*.so")]
+    assert len(modules) == 1 + with_gpu
+    assert not any(library in module for module in modules for library in (b"libtorch", b"libc10", b"libcudart.so"))
 
 
 def test_installs_without_a_compiler_and_says_what_is_slower(source, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SWITCH = "DITFUSE_GPU"
+USUAL_CUDA_HOME = Path("/usr/local/cuda")
 DEFAULT_CUDA = "8.0 9.0+PTX"
 DEFAULT_HIP = "gfx90a gfx942"
 _CUDA_NAMES = {
@@ -48,7 +49,7 @@ def rocm_root() -> Path:
 
 def find_nvcc() -> Path | None:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    return _first_program(os.environ.get("CUDACXX"), home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc")
+    return _first_program(os.environ.get("CUDACXX"), home and f"{home}/bin/nvcc", "nvcc", USUAL_CUDA_HOME / "bin/nvcc")
 
 
 def find_hip_compiler() -> Path | None:

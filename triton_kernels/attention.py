@@ -84,7 +84,8 @@ def attention_kernel(
     v: tensor, v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64,
     out: tensor, out_batch: tl.int64, out_token: tl.int64, out_head: tl.int64,
     lse: tensor, lse_batch: tl.int64, lse_head: tl.int64, kv_lens: tensor, key_bias: tensor, key_bias_batch: tl.int64,
-    k_map: tensor, v_map: tensor, queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
+    k_map: tensor, v_map: tensor,
+    queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
@@ -169,7 +170,8 @@ def launch(
     block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
     target = current_target()
     tiling = choose_tiling(target, block, q.itemsize, causal or key_bias is not None)
-    bulk_copies = target is not None and target.backend == "cuda" and target.arch >= 90 and unit == 8
+    nvidia = target is not None and target.backend == "cuda"
+    bulk_copies = nvidia and target.arch >= 90 and unit == 8
     enqueue(
         attention_kernel,
         batch * heads * triton.cdiv(queries, tiling.queries),
@@ -185,4 +187,6 @@ def launch(
         UNIT=unit,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        # Left to itself, ptxas spills to fit another block on the multiprocessor.
+        **({"maxnreg": 255} if nvidia else {}),
     )

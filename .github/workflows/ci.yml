@@ -11,12 +11,13 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
+    # Debian 12, because the compilers for the GPU checks come from its packages.
+    container: python:3.11-bookworm
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
         env:
           TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -77,7 +77,7 @@ struct Token {
 };
 
 template <class X, class R, bool kResidual, int N>
-__global__ void __launch_bounds__(kMaxThreads) norm_modulate_kernel(const NormArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const NormArgs args) {
   const Token<X, R, kResidual, N> token(args);
   const int64_t width = args.x.size[2];
   const int first = threadIdx.x * N, step = blockDim.x * N, overflow = first + kHeld * step;

@@ -54,7 +54,7 @@ struct Token {
 
 // A group of lanes spans a head, 8 channels a lane. A lane keeps to its channels, so it loads its angles once.
 template <class T, bool kInterleaved>
-__global__ void __launch_bounds__(kMaxThreads) qk_norm_rope_kernel(const Params params) {
+__global__ void __launch_bounds__(kMaxThreads, 1) qk_norm_rope_kernel(const Params params) {
   const Token<T> token(params.args);
   const int lanes = params.lanes_per_head, groups = blockDim.x / lanes, group = threadIdx.x / lanes;
   const int column = threadIdx.x % lanes * kWide;
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads) qk_norm_rope_kernel(const Params 
 
 // Any size and alignment: a wave a head, and a lane both channels of a pair, so that out may be x.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) qk_norm_rope_scalar_kernel(const Params params) {
+__global__ void __launch_bounds__(kMaxThreads, 1) qk_norm_rope_scalar_kernel(const Params params) {
   const Token<T> token(params.args);
   const int lane = threadIdx.x % kWaveSize, wave = threadIdx.x / kWaveSize, waves = blockDim.x / kWaveSize;
   const auto lane_squares = [&](int head) {

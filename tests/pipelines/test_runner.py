@@ -170,6 +170,8 @@ def test_running_out_of_memory(pipeline):
     whole = pipeline.generate("cat", **options)
     with pytest.raises(RunError, match=r"out of memory while denoising.*9 GiB"):
         pipeline.generate("cat", on_step=fail, **options)
+    first_attempt = vae.decoder.register_forward_pre_hook(lambda *_: first_attempt.remove() or fail())
+    assert np.array_equal(pipeline.generate("cat", **options).frames, whole.frames)
     vae.decoder.register_forward_pre_hook(lambda *_: None if vae.use_tiling else fail())
     with pytest.warns(ditfuse.DitfuseWarning, match="in tiles"):
         tiled = pipeline.generate("cat", **options)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DitfuseWarning, InputError, RunError
-from .arguments import parse_command, read_job
+from ..runtime.options import updated
+from .arguments import BenchOptions, parse_command, read_job
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 from .doctor import doctor
 
                 return doctor(**given)
+            if command == "bench":
+                options = updated(BenchOptions(), given)
+                from .bench import bench
+
+                return bench(options)
             job = read_job(given)
             from .generate import generate
 

@@ -28,6 +28,7 @@ from ..runtime.unsupported import UNSUPPORTED
 
 QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
+_SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
 SYNONYMS = {"prompt_path": "prompt_file_path", "num_outputs": "num_outputs_per_prompt"}
 
 
@@ -64,6 +65,17 @@ class OutputOptions:
     )
 
 
+@dataclass(frozen=True)
+class BenchOptions:
+    device: str | None = option(nonblank, "cpu, cuda or cuda:N (default: a GPU if present)")
+    ops: str | None = option(nonblank, "names from ditfuse.ops, with commas between (default: all)")
+    models: str | None = option(nonblank, "of wan-1.3b, wan-14b, z-image, qwen-image (default: all)")
+    tokens: int | None = option(number(1, 2**20, whole=True), "instead of each model's own count")
+    rounds: int | None = option(number(1, 1000, whole=True), "timed calls of each contender (default 15; attention 3)")
+    torch_compile: bool = option(boolean, "also time torch.compile (default true)", True)
+    output_path: Path = option(_path, "the folder for the JSON file and the chart (default: outputs)", Path("outputs"))
+
+
 GROUPS = (InputOptions, SamplingOptions, OutputOptions, EngineOptions)
 _KNOWN = [*(name for group in GROUPS for name in option_names(group)), *SIZES, *SYNONYMS, "no_save_output"]
 
@@ -81,6 +93,13 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+def _add_flags(parser: Any, kind: Any) -> None:
+    for field in dataclasses.fields(kind):
+        flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
+        style = _SWITCH if field.metadata["parse"] is boolean else {"metavar": "X"}
+        parser.add_argument(*flags, help=field.metadata["help"], **style)
+
+
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ditfuse", description="Diffusion transformers on fused kernels.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ditfuse {__version__}")
@@ -88,22 +107,19 @@ def _build_parser() -> argparse.ArgumentParser:
     common: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
     usage = "ditfuse generate --model-path MODEL (--prompt TEXT | --prompt-file-path FILE) [options]"
     generate = commands.add_parser("generate", help="make a video or a picture", usage=usage, **common)
-    switch: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
     for kind in GROUPS:
         group = generate.add_argument_group(kind.__doc__)
-        for field in dataclasses.fields(kind):
-            flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
-            style = switch if field.metadata["parse"] is boolean else {"metavar": "X"}
-            group.add_argument(*flags, help=field.metadata["help"], **style)
+        _add_flags(group, kind)
         if kind is SamplingOptions:
             for name, (width, height) in SIZES.items():
-                group.add_argument(label(name), help=f"{width} x {height}", **switch)
+                group.add_argument(label(name), help=f"{width} x {height}", **_SWITCH)
         if kind is OutputOptions:
-            group.add_argument("--no-save-output", help="write no video or picture", **switch)
+            group.add_argument("--no-save-output", help="write no video or picture", **_SWITCH)
     for name in UNSUPPORTED:
-        generate.add_argument(label(name), help=argparse.SUPPRESS, **switch)
+        generate.add_argument(label(name), help=argparse.SUPPRESS, **_SWITCH)
     doctor = commands.add_parser("doctor", help="show what was built, and check every kernel", **common)
     doctor.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if present)")
+    _add_flags(commands.add_parser("bench", help="time the kernels on this machine", **common), BenchOptions)
     return parser
 
 

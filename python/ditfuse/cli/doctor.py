@@ -1,25 +1,23 @@
 """ditfuse doctor: what is installed, which backend each op takes and why, and whether each is right."""
 
-import importlib.metadata
-import platform
 import warnings
 from typing import Any
 
 import torch
 
-from .. import __version__, ops
+from .. import ops
 from ..errors import BackendError, DitfuseWarning
 from ..ops import _backends, _native
 from ..runtime.devices import choose_device
+from .machine import describe_device, versions
 
 
 def doctor(device: str | None = None) -> int:
     """Exits with 1 if a backend that ran gave a wrong result."""
     warnings.simplefilter("ignore", DitfuseWarning)  # The report gives the same reasons.
     chosen = choose_device(device)
-    print(f"ditfuse {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
-    print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "diffusers", "transformers", "av")))
-    print(f"device: {chosen} ({_describe(chosen)})")
+    print(", ".join(f"{name} {version}" for name, version in versions().items()))
+    print(f"device: {chosen} ({describe_device(chosen)})")
     for kind, summary in _native.build_info().items():
         print(f"{kind} kernels: {summary}")
     if not isinstance(module := _native.cpu_module(), str):
@@ -28,23 +26,6 @@ def doctor(device: str | None = None) -> int:
     verdicts = [_report(name, arguments, chosen) for name, arguments in _samples(chosen).items()]
     print("\nAll backends that ran match the reference." if all(verdicts) else "\nA backend is WRONG: see above.")
     return 0 if all(verdicts) else 1
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _describe(device: torch.device) -> str:
-    if device.type == "cpu":
-        return (
-            f"{torch.cpu.get_capabilities().get('cpu_name') or platform.processor()}, {torch.get_num_threads()} threads"
-        )
-    gpu = torch.cuda.get_device_properties(device)
-    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return f"{gpu.name}, {architecture}, {gpu.total_memory >> 20} MiB"
 
 
 def _samples(device: torch.device) -> dict[str, list[torch.Tensor]]:

@@ -1,4 +1,4 @@
-"""Other people's attention kernels, for plain dense attention. None is ever given a dtype that it would have to cast."""
+"""Other people's attention kernels, for plain dense attention. None is given a dtype that it would cast."""
 
 import functools
 import importlib

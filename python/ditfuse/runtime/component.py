@@ -1,7 +1,8 @@
 """One network of a pipeline: checked early, loaded when needed, and placed from outside its own code."""
 
+import contextlib
 import gc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -100,6 +101,15 @@ class Component:
         """After a use. When the device is the CPU, the only place to offload to is the checkpoint."""
         if self.offloaded and self._device.type == "cpu":
             self.release()
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Lend its device memory to something else for a while."""
+        module = self.load().cpu()
+        try:
+            yield
+        finally:
+            module.to(self._device)
 
     def release(self) -> None:
         if self._module is not None:

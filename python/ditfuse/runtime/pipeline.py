@@ -138,17 +138,28 @@ class Pipeline(abc.ABC):
                 yield Output(frames, options.fps, None, None, latents.cpu(), seed, timings, settings)
                 timings = {"text_encoder": 0.0}
 
-    def _frames(self, latents: Tensor) -> np.ndarray:
-        video = None
-        try:
-            video = self.decode(latents, self.engine.vae_tiling)
-        except (RuntimeError, MemoryError) as error:
-            if self.engine.vae_tiling or not devices.is_out_of_memory(error):
-                raise
-        if video is None:  # Outside the handler, whose traceback holds on to the first attempt's memory.
+    def _decode_in_the_memory_left(self, latents: Tensor) -> Tensor:
+        """Sampling is already paid for, so running out of memory costs first time, then exactness."""
+
+        def attempt() -> Tensor | None:
+            try:
+                return self.decode(latents, self.engine.vae_tiling)
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+            return None  # Leaving the handler frees what its traceback held.
+
+        if (video := attempt()) is not None:
+            return video
+        with self.dit.parked():
+            if (video := attempt()) is not None:
+                return video.cpu()
             message = "decoding ran out of memory, so it is done in tiles, which changes the pixels slightly"
             warnings.warn(message, DitfuseWarning, 2)
-            video = self.decode(latents, True)
+            return self.decode(latents, True).cpu()
+
+    def _frames(self, latents: Tensor) -> np.ndarray:
+        video = self._decode_in_the_memory_left(latents)
         if video.isnan().any():
             raise RunError(
                 "the VAE turned finite latents into NaN: a weight is damaged, or its precision is too narrow"

@@ -1,0 +1,1 @@
+"""The kernel table behind `ditfuse bench`."""

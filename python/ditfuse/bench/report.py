@@ -1,0 +1,44 @@
+"""The results as a text table and as a chart."""
+
+from typing import Any
+from xml.sax.saxutils import escape
+
+Result = dict[str, Any]  # op, model, tokens, and the rows that `measure` gave
+_FONT = 'font-family="sans-serif" font-size="11"'
+
+
+def title(result: Result) -> str:
+    return f"{result['op']}, {result['model']}, {result['tokens']:,} tokens"
+
+
+def table(result: Result) -> str:
+    lines = [title(result)]
+    for row in result["rows"]:
+        figures = (
+            row.get("note") or f"{row['seconds'] * 1e3:10.3f} ms {row['rate']:9.4g} {row['unit']:7} {row['share']:5.0%}"
+        )
+        lines.append(f"  {row['name']:16}{figures}")
+    return "\n".join(lines)
+
+
+def chart(results: list[Result], heading: str) -> str:
+    """An SVG with a bar for each contender's share of the ceiling, four cases to a row."""
+    columns, panel_width, line, bar_start, full_bar = min(4, len(results)), 340, 17, 105, 150
+    timed = [[row for row in result["rows"] if "seconds" in row] for result in results]
+    panel_height = (max(map(len, timed)) + 2) * line
+    shapes = [f'<text x="10" y="20" font-size="14">{escape(heading)}: share of the measured ceiling</text>']
+    for number, (result, rows) in enumerate(zip(results, timed, strict=True)):
+        x, y = 10 + number % columns * panel_width, 50 + number // columns * panel_height
+        shapes.append(f'<text x="{x}" y="{y}" font-weight="bold">{escape(title(result))}</text>')
+        longest = max(row["share"] for row in rows)
+        for row in rows:
+            y, length = y + line, full_bar * row["share"] / longest
+            colour = "#0969da" if row["name"].startswith("ditfuse") else "#afb8c1"
+            shapes += [
+                f'<text x="{x}" y="{y}">{escape(row["name"])}</text>',
+                f'<rect x="{x + bar_start}" y="{y - 11}" width="{length:.1f}" height="13" fill="{colour}"/>',
+                f'<text x="{x + bar_start + length + 4:.1f}" y="{y}">{row["share"]:.0%}</text>',
+            ]
+    width, height = max(2, columns) * panel_width + 20, 40 + -(-len(results) // columns) * panel_height
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {_FONT}>'
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
