@@ -7,6 +7,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 
 import ditfuse
 from ditfuse.io import weights
+from ditfuse.ops import _libraries
+from ditfuse.ops._attention import ATTENTION
 from ditfuse.pipelines.wan import NEGATIVE_PROMPT, build_dit, padded_text
 from support.checkpoints import SMALL, TINY_DIT, WAN_1_3B, WAN_14B, run_diffusers, save_wan
 
@@ -42,10 +44,17 @@ def test_every_step_and_frame(tiny_wan, options):
     assert_parity(tiny_wan, **options)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)
+@pytest.mark.parametrize("backend", ["torch", "triton", "cuda-emulated", "hip-emulated"], indirect=True)
 def test_other_backends(tiny_wan, backend):
+    engine = {"kernel_backend": backend, "device": str(torch.get_default_device())}
     with torch.device("cpu"):
-        assert_parity(tiny_wan, engine={"kernel_backend": backend}, num_frames=5, width=16, num_inference_steps=2)
+        assert_parity(tiny_wan, engine=engine, num_frames=5, width=16, num_inference_steps=2)
+
+
+def test_a_backend_without_key_bias_gets_all_512_text_rows(tiny_wan, monkeypatch):
+    dense_only = ATTENTION.backends["sdpa"]._replace(refusal=_libraries._dense_refusal)
+    monkeypatch.setitem(ATTENTION.backends, "sdpa", dense_only)
+    assert_parity(tiny_wan, engine={"attention_backend": "torch_sdpa", "device": "cpu"}, num_frames=1)
 
 
 def test_a_prompt_past_512_tokens_is_cut_as_the_reference_cuts_it(tiny_wan):

@@ -7,7 +7,7 @@ import torch
 
 from .. import ops
 from ..errors import BackendError, DitfuseWarning
-from ..ops import _backends, _native
+from ..ops import _native
 from ..runtime.devices import choose_device
 from .machine import describe_device, versions
 
@@ -52,7 +52,7 @@ def _flat(results: Any) -> torch.Tensor:
 
 
 def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> bool:
-    op, named = getattr(ops, name), _backends.default_name(name)
+    op, named = getattr(ops, name), ops.default_backend(name)
     exact = _flat(op(*(tensor.cpu().double() for tensor in arguments), backend="torch"))
     preferred = ops.backend_order(name, device) if named == "auto" else (named,)
     others = ("hip" if torch.version.hip else "cuda", "triton")

@@ -5,14 +5,16 @@ An op with two results takes `out=(a, b)`, either of which may be None.
 """
 
 from ._attention import attention
-from ._backends import backend_order, use_backend
+from ._backends import LIBRARY_BACKENDS, backend_order, default_backend, use_backend
 from ._linear import linear
 from ._norm import gated_residual, norm_modulate, residual_norm_modulate
 from ._rope import qk_norm, qk_norm_rope, rope
 
 __all__ = [
+    "LIBRARY_BACKENDS",
     "attention",
     "backend_order",
+    "default_backend",
     "gated_residual",
     "linear",
     "norm_modulate",

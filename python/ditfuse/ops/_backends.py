@@ -13,7 +13,9 @@ from ..errors import BackendError
 from ._arguments import KERNEL_DTYPES
 
 KERNEL_BACKENDS = ("cuda", "hip", "triton", "cpu", "torch")
-ATTENTION_BACKENDS = (*KERNEL_BACKENDS, "sdpa", "cudnn", "flash", "aiter", "sage")
+# On a GPU these take plain dense attention only.
+LIBRARY_BACKENDS = ("sdpa", "cudnn", "flash", "aiter", "sage")
+ATTENTION_BACKENDS = (*KERNEL_BACKENDS, *LIBRARY_BACKENDS)
 
 # A NamedTuple of one op's arguments, outputs included. The first is the tensor that decides the device.
 Call = Any
@@ -71,7 +73,8 @@ def use_backend(kernels: str | None = None, *, attention: str | None = None) -> 
         _scoped.reset(token)
 
 
-def default_name(op: str) -> str:
+def default_backend(op: str) -> str:
+    """What the op of this name would use if called here without `backend=`: a name, or "auto"."""
     if scoped := _scoped.get()[op == "attention"]:
         return scoped
     name = os.environ.get("DITFUSE_BACKEND") or "auto"

@@ -44,7 +44,8 @@ def kernels_for(device: torch.device) -> Kernels | str:
         module = importlib.import_module("ditfuse._gpu")
         if module.platform != wanted:
             raise RuntimeError(f"this PyTorch is for {wanted}")
-        return Kernels(module, module.has_matrix_cores(device.index or 0))
+        with torch.cuda.device(device if torch.cuda.is_available() else -1):
+            return Kernels(module, module.has_matrix_cores(device.index or 0))
     except ModuleNotFoundError:  # Installed without a toolkit, which is no fault: Triton serves.
         return "the GPU kernels were " + build_info().get("gpu", "not built")
     except (ImportError, RuntimeError) as error:

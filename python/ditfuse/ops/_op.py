@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import BackendError, DitfuseWarning
 from ._arguments import check_tensor, shape_error
-from ._backends import KERNEL_BACKENDS, Backend, Call, backend_order, check_name, default_name
+from ._backends import KERNEL_BACKENDS, Backend, Call, backend_order, check_name, default_backend
 from ._layout import check_outputs, conform
 from ._trial import Sampler, layout_class, run_trial
 
@@ -84,7 +84,7 @@ class Op(abc.ABC):
         return [result if out is None else out.copy_(result) for out, result in pairs if result is not None]
 
     def _execute(self, *arguments: object) -> None:
-        call, requested = self.call_type(*arguments[:-1]), str(arguments[-1] or default_name(self.name))
+        call, requested = self.call_type(*arguments[:-1]), str(arguments[-1] or default_backend(self.name))
         outs = [out for name in self.outputs if (out := getattr(call, name)) is not None]
         check_outputs(outs)
         if call[0].is_cpu:

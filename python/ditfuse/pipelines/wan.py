@@ -12,6 +12,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
+from .. import ops
 from ..errors import DitfuseWarning, InputError, first_line
 from ..io.checkpoint import Checkpoint
 from ..models.wan import WanConfig, WanDiT, WanText
@@ -128,8 +129,8 @@ class WanPipeline(Pipeline):
 def padded_text(states: Tensor) -> WanText:
     """Wan attends to 512 rows, zeros after the prompt. One zero row, weighted by their count, does the same."""
     padding = TEXT_ROWS - states.shape[1]
-    if padding == 0:
-        return WanText(states)
+    if padding == 0 or ops.default_backend("attention") in ops.LIBRARY_BACKENDS:  # Those take no key_bias.
+        return WanText(torch.nn.functional.pad(states, (0, 0, 0, padding)))
     key_bias = states.new_zeros(1, states.shape[1] + 1, dtype=torch.float32)
     key_bias[0, -1] = math.log(padding)
     return WanText(torch.nn.functional.pad(states, (0, 0, 0, 1)), key_bias)

@@ -179,7 +179,9 @@ class Pipeline(abc.ABC):
         if self._closed:
             raise InputError("this pipeline has been closed")
         exact = devices.without_tf32() if self.engine.dit_precision == "fp32" else contextlib.nullcontext()
-        backends = ops.use_backend(self.engine.kernel_backend, attention=self.engine.attention_backend)
+        # Native attention takes only some head sizes and dtypes, so it must be asked for by itself.
+        attention = self.engine.attention_backend or ("auto" if self.engine.kernel_backend in ("cuda", "hip") else None)
+        backends = ops.use_backend(self.engine.kernel_backend, attention=attention)
         try:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False), exact, backends:
                 yield
