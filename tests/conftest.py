@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -39,6 +40,14 @@ def tiny_wan(tmp_path_factory):
     from support.checkpoints import save_wan
 
     return save_wan(tmp_path_factory.mktemp("tiny-wan"), max_shard_size="200KB")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A family's name -> its checkpoint, which tests must not change."""
+    from support import families
+
+    return functools.cache(lambda name: families.save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

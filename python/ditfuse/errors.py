@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -14,6 +15,17 @@ class BackendError(InputError):
 
 class RunError(RuntimeError):
     """A valid request failed while running. The command line exits with 1."""
+
+
+class DecodingError(RunError):
+    """Sampling finished, but decoding did not fit in memory. `pipe.decode(error.latents)` can be tried elsewhere."""
+
+    def __init__(self, reason: str, latents: Any, settings: dict[str, Any]) -> None:
+        super().__init__(reason, latents, settings)
+        self.reason, self.latents, self.settings = reason, latents, settings
+
+    def __str__(self) -> str:
+        return f"{self.reason}; give this error's .latents to pipe.decode on a larger device, or on the CPU"
 
 
 class DitfuseWarning(UserWarning):

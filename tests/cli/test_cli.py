@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse.cli import main
-from ditfuse.io import weights
 from ditfuse.ops._rope import ROPE
+from ditfuse.runtime import component
 
 QUICK = ["--height", "32", "--width", "32", "--num-frames", "5", "--num-inference-steps", "2"]
 
@@ -142,7 +142,7 @@ def test_perf_dump_and_profile(run):
     ],
 )
 def test_bad_input_exits_2_before_weights_load(run, monkeypatch, flags, message):
-    monkeypatch.setattr(weights, "read_headers", lambda *args: pytest.fail("weights were opened"))
+    monkeypatch.setattr(component, "read_headers", lambda *args: pytest.fail("weights were opened"))
     Path("typo.json").write_text('{"sead": 1}')
     Path("folder.mp4").mkdir()
     code, paths, err = run("--prompt", "cat", *flags.split())

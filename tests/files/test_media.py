@@ -113,12 +113,12 @@ def test_refusals_leave_nothing(tmp_path, name, message):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(output, file, *rest):
+    def fill_the_disk(output, total, file, *rest):
         file.write_text("half")
         raise OSError(28, "No space left on device")
 
     (tmp_path / "clip.mp4").write_text("old")
-    monkeypatch.setattr(media, "_write_mp4", fill_the_disk)
+    monkeypatch.setattr(media, "_writing_mp4", fill_the_disk)
     with pytest.raises(RunError, match="No space left"):
         clip().save(tmp_path / "clip.mp4")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

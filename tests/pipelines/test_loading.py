@@ -12,6 +12,7 @@ from ditfuse import InputError
 from ditfuse.io import weights
 from ditfuse.pipelines import open_pipeline
 from ditfuse.runtime.options import EngineOptions
+from support.checkpoints import edit_json as edit
 
 BIAS = "blocks.1.attn1.to_k.bias"
 
@@ -27,24 +28,18 @@ def rewrite(folder, change):
     save_file(tensors, shard_of(folder))
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
 DAMAGE = {
     "cut off or damaged": lambda f: shard_of(f).write_bytes(shard_of(f).read_bytes()[:-9]),
     r"\.safetensors is cut off": lambda f: shard_of(f).write_text("version https://git-lfs.github.com/spec/v1"),
     "is missing; download it again": lambda f: shard_of(f).unlink(),
     f"transformer is missing {BIAS}": lambda f: rewrite(f, lambda t: t.pop(BIAS)),
     "no place for: lora.up": lambda f: rewrite(f, lambda t: t.update({"lora.up": torch.ones(1)})),
-    rf"{BIAS} is \[1\], but config.json implies \[60\]": lambda f: rewrite(
-        f, lambda t: t.update({BIAS: torch.ones(1)})
-    ),
-    "is F8_E4M3": lambda f: rewrite(f, lambda t: t.update({BIAS: t[BIAS].to(torch.float8_e4m3fn)})),
+    rf"{BIAS} is \[1\], but the config implies \[60\]": lambda f: rewrite(f, lambda t: t.update({BIAS: torch.ones(1)})),
+    "is I8; only": lambda f: rewrite(f, lambda t: t.update({BIAS: t[BIAS].to(torch.int8)})),
     "is not a pipeline: it has no model_index.json": lambda f: (f / "model_index.json").unlink(),
     "model_index.json is not valid JSON": lambda f: (f / "model_index.json").write_text("{"),
-    "is a FluxPipeline; ditfuse runs WanPipeline": lambda f: edit(f / "model_index.json", _class_name="FluxPipeline"),
-    "is a Wan2.2 pipeline": lambda f: edit(f / "model_index.json", boundary_ratio=0.875),
+    "is a SanaPipeline; ditfuse runs WanPipeline": lambda f: edit(f / "model_index.json", _class_name="SanaPipeline"),
+    "cannot read .*transformer_2/config": lambda f: edit(f / "model_index.json", boundary_ratio=0.875),
     r"cannot read .*vae/config\.json": lambda f: shutil.rmtree(f / "vae"),
     "only safetensors are read": lambda f: [p.unlink() for p in f.glob("text_encoder/model*")],
     "does not describe a model": lambda f: edit(f / "transformer/config.json", num_layers="two"),
@@ -58,7 +53,7 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_named_before_any_weight_is_read(own_wan, message, monkeypatch):
     DAMAGE[message](own_wan)
-    monkeypatch.setattr(weights, "fill", lambda *args: pytest.fail("weights were read"))
+    monkeypatch.setattr(weights.Weight, "read_into", lambda *args: pytest.fail("weights were read"))
     with pytest.raises(InputError, match=message):
         ditfuse.load(own_wan)
 
@@ -71,7 +66,9 @@ def test_damage_is_named_before_any_weight_is_read(own_wan, message, monkeypatch
         ({"model_id": "Wan9"}, "one of Wan2.1-T2V-1.3B"),
         ({"revision": "main"}, "applies only to a Hub id"),
         ({"seed": 1}, "an option of generate"),
-        ({"num_gpus": 2}, r"runs on one device \(only 1 is accepted\)"),
+        ({"tp_size": 2}, r"see --sp-degree.* \(only 1 is accepted\)"),
+        ({"transformer_2_path": "low.safetensors"}, "has one transformer"),
+        ({"text_encoder_precisions": ["bf16", "fp32"]}, "more entries than"),
         ({"kernel_backend": "cuda", "device": "cpu"}, "the cuda backend cannot run"),
     ],
 )

@@ -1,5 +1,4 @@
 import collections
-import json
 import weakref
 
 import numpy as np
@@ -11,9 +10,8 @@ from ditfuse import InputError, RunError
 from ditfuse.models import wan
 from ditfuse.ops import _linear
 from ditfuse.pipelines import open_pipeline
-from ditfuse.runtime.component import stream_to
 from ditfuse.runtime.options import EngineOptions
-from support.checkpoints import WAN_1_3B, WAN_14B
+from support.checkpoints import WAN_1_3B, WAN_14B, edit_json
 
 QUICK = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2}
 
@@ -35,7 +33,9 @@ def test_an_output_and_no_file(pipeline, tmp_path, monkeypatch):
     assert (output.fps, output.seed, output.audio, output.sample_rate) == (16, 42, None, None)
     assert list(output.timings) == ["text_encoder", "denoising", "decoding"]
     assert not list(tmp_path.iterdir())
-    assert [np.array_equal(chunk.frames, output.frames) for chunk in pipeline.stream("cat", **QUICK)] == [True]
+    chunks = list(pipeline.stream("cat", **QUICK))
+    assert [(len(chunk.frames), chunk.final) for chunk in chunks] == [(1, False), (4, True)]
+    assert np.array_equal(np.concatenate([chunk.frames for chunk in chunks]), output.frames)
 
 
 def test_a_sample_depends_only_on_its_own_prompt_and_seed(pipeline):
@@ -75,10 +75,6 @@ def test_bad_requests(pipeline, options, message):
         pipeline.generate(**{"prompt": "cat", **QUICK, **options})
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
 def test_size_rules_come_from_the_model(own_wan):
     edit_json(own_wan / "vae/config.json", scale_factor_spatial=16)
     with pytest.raises(InputError, match="nearest: 704 or 736"):
@@ -101,35 +97,12 @@ def test_defaults(own_wan, sizes, model_id, expected):
 
 def test_text_and_rope_work_is_done_once_a_request(pipeline, monkeypatch):
     calls, dit, rotation = collections.Counter(), pipeline.dit.load(), wan.grid_rotation
-    watched = {"encoder": pipeline.text_encoder.load(), "kv": dit.blocks[1].cross_attention.kv, "dit": dit}
+    watched = {"encoder": pipeline.text_encoder.load(), "kv": dit.blocks[1].cross_attention.contexts[0].kv, "dit": dit}
     for name, module in {**watched, "embedding": dit.text_embedding}.items():
         module.register_forward_hook(lambda *_, name=name: calls.update([name]))
     monkeypatch.setattr(wan, "grid_rotation", lambda *args: calls.update(["rope"]) or rotation(*args))
     pipeline.generate_many(["cat"], num_outputs_per_prompt=2, **QUICK)
     assert calls == {"encoder": 2, "embedding": 2, "kv": 2, "rope": 1, "dit": 8}
-
-
-def test_the_text_encoder_is_gone_before_sampling(tiny_wan, pipeline):
-    offloading = ditfuse.load(tiny_wan, device="cpu", text_encoder_cpu_offload=True)
-    for _ in range(2):
-        encoder, alive = weakref.ref(offloading.text_encoder.load()), []
-        output = offloading.generate("cat", on_step=lambda *_, e=encoder, a=alive: a.append(e() is not None), **QUICK)
-        assert alive == [False] * 3
-        assert torch.equal(output.latents, pipeline.generate("cat", **QUICK).latents)
-
-
-def test_a_streamed_encoder_lends_one_layer_at_a_time(pipeline):
-    encoder, lent = pipeline.text_encoder.load(), []
-    stream_to(encoder, torch.device("meta"))
-    # The only other device here holds no values, so token ids are kept from the hook that would copy them back.
-    for layer in encoder.modules():
-        if isinstance(layer, torch.nn.Embedding):
-            layer.register_forward_pre_hook(lambda _, ids: torch.zeros(ids[0].shape, dtype=torch.long), prepend=True)
-        elif isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(lambda *_: lent.append(sum(p.is_meta for p in encoder.parameters())))
-    assert encoder(torch.ones(1, 4, dtype=torch.long, device="meta")).last_hidden_state.is_meta
-    assert set(lent) == {1}
-    assert all(parameter.is_cpu for parameter in encoder.parameters())
 
 
 def test_a_cpu_without_bf16_multiplies_in_fp32(pipeline, monkeypatch):
@@ -162,25 +135,8 @@ def test_nan_stops_the_run(pipeline):
         pipeline.generate("cat", on_step=damage, **QUICK)
 
 
-def test_running_out_of_memory(pipeline):
-    def fail(*_):
-        raise torch.OutOfMemoryError("tried to allocate 9 GiB")
-
-    vae, options = pipeline.vae.load(), {**QUICK, "width": 272, "num_frames": 1}
-    whole = pipeline.generate("cat", **options)
-    with pytest.raises(RunError, match=r"out of memory while denoising.*9 GiB"):
-        pipeline.generate("cat", on_step=fail, **options)
-    first_attempt = vae.decoder.register_forward_pre_hook(lambda *_: first_attempt.remove() or fail())
-    assert np.array_equal(pipeline.generate("cat", **options).frames, whole.frames)
-    vae.decoder.register_forward_pre_hook(lambda *_: None if vae.use_tiling else fail())
-    with pytest.warns(ditfuse.DitfuseWarning, match="in tiles"):
-        tiled = pipeline.generate("cat", **options)
-    assert tiled.frames.shape == whole.frames.shape
-    assert torch.equal(tiled.latents, whole.latents)
-
-
 def test_close_frees_the_weights(pipeline):
-    dit = weakref.ref(pipeline.dit.load())
+    dit = weakref.ref(pipeline.dit.load().proj_out.weight.untyped_storage())
     pipeline.close()
     assert dit() is None
     with pytest.raises(InputError, match="closed"):

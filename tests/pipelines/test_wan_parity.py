@@ -1,31 +1,23 @@
 """Our Wan pipeline against diffusers', from the same files."""
 
-import numpy as np
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 
 import ditfuse
-from ditfuse.io import weights
 from ditfuse.ops import _libraries
 from ditfuse.ops._attention import ATTENTION
-from ditfuse.pipelines.wan import NEGATIVE_PROMPT, build_dit, padded_text
-from support.checkpoints import SMALL, TINY_DIT, WAN_1_3B, WAN_14B, run_diffusers, save_wan
+from ditfuse.pipelines.wan import NEGATIVE_PROMPT, padded_text
+from support import families
+from support.checkpoints import SMALL, TINY_DIT, WAN_1_3B, save_wan
 
 PROMPT = "A curious  raccoon &amp; a cafÃ© 猫\n"
 
 
 def assert_parity(folder, prompt=PROMPT, engine=None, **options):
-    options = {**SMALL, "guidance_scale": 4.0, "negative_prompt": "blurry", "seed": 7, **options}
-    expected_steps, expected_frames = run_diffusers(folder, prompt, **options)
-    steps = []
-    with ditfuse.load(folder, dit_precision="fp32", **(engine or {})) as pipeline:
-        output = pipeline.generate(prompt, on_step=lambda done, total, latents: steps.append(latents.cpu()), **options)
-    torch.testing.assert_close(steps[1:], expected_steps, rtol=0, atol=1e-4)
+    options = {**SMALL, "guidance_scale": 4.0, "negative_prompt": "blurry", **options}
+    output, steps = families.assert_parity(folder, prompt, engine, **options)
     assert torch.equal(output.latents, steps[-1])
-    assert expected_frames.std() > 20, "the frames must not be flat"
-    assert np.abs(output.frames - expected_frames).max() <= 1
-    assert (output.frames != expected_frames).mean() < 0.01, "frames must be rounded, not truncated"
 
 
 @pytest.mark.parametrize(
@@ -81,16 +73,5 @@ def test_our_16_bit_dit_is_no_further_from_fp32_than_theirs(tiny_wan, precision,
     reference = WanTransformer3DModel.from_pretrained(tiny_wan / "transformer", torch_dtype=dtype)
     theirs = reference(latents.to(dtype), timestep, padded).sample
     dit = ditfuse.load(tiny_wan, dit_precision=precision, device="cpu").dit.load()
-    ours = dit(latents, timestep, padded_text(states), dit.rotation(latents.shape, latents.device))
+    ours = dit(latents, timestep, padded_text(states), dit.layout(latents.shape, latents.device))
     assert 0 < (ours - exact).norm() <= (theirs - exact).norm()
-
-
-@pytest.mark.parametrize(("sizes", "parameters"), [(WAN_1_3B, 1_418_996_800), (WAN_14B, 14_288_491_584)])
-def test_every_tensor_of_the_real_configs_has_its_place(sizes, parameters):
-    with torch.device("meta"):
-        theirs = WanTransformer3DModel(**sizes)
-        ours = build_dit(dict(theirs.config))
-    stored = {name: weights.Stored(None, tuple(tensor.shape)) for name, tensor in theirs.state_dict().items()}
-    sources = weights.match(ours, stored, "real")
-    assert sorted(part for parts in sources.values() for part in parts) == sorted(stored)
-    assert sum(parameter.numel() for parameter in ours.parameters()) == parameters

@@ -1,5 +1,6 @@
-"""Random Wan checkpoints, saved by diffusers in the released layout, and diffusers' own results from them."""
+"""Random Wan checkpoints, saved by diffusers in the released layout."""
 
+import json
 import string
 
 import torch
@@ -23,7 +24,7 @@ SMALL = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 3}
 def randomized(module):
     """Every parameter, since default norms of one and biases of zero would hide a mix-up."""
     for name, parameter in module.named_parameters():
-        if name.endswith("gamma") or ("norm" in name and name.endswith("weight")):
+        if name.endswith("gamma") or ("norm" in name and name.endswith("weight") and parameter.ndim == 1):
             parameter.data.normal_(1, 0.3)
         else:
             parameter.data.normal_(0, 0.2 if parameter.ndim == 1 else parameter[0].numel() ** -0.5)
@@ -35,33 +36,25 @@ def letter_tokenizer():
     return T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((p, -1.0) for p in pieces)], extra_ids=0)
 
 
-def save_wan(folder, dit=TINY_DIT, scheduler=None, **save_options):
-    torch.manual_seed(0)
+def wan_parts(dit=TINY_DIT, scheduler=None, vae=None):
     tokenizer, transformer = letter_tokenizer(), WanTransformer3DModel(**dit)
     sizes = {"d_model": transformer.config.text_dim, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     text_encoder = UMT5EncoderModel(UMT5Config(vocab_size=len(tokenizer), **sizes))
-    vae = randomized(AutoencoderKLWan(base_dim=4, num_res_blocks=1))
-    scheduler = scheduler or UniPCMultistepScheduler(
-        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
-    )
-    pipeline = WanPipeline(tokenizer, randomized(text_encoder), vae, scheduler, randomized(transformer))
-    pipeline.save_pretrained(folder, **save_options)
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    return {
+        "vae": randomized(AutoencoderKLWan(base_dim=4, num_res_blocks=1, **vae or {})),
+        "tokenizer": tokenizer,
+        "text_encoder": randomized(text_encoder),
+        "scheduler": scheduler or UniPCMultistepScheduler(**flow),
+        "transformer": randomized(transformer),
+    }
+
+
+def save_wan(folder, dit=TINY_DIT, scheduler=None, **save_options):
+    torch.manual_seed(0)
+    WanPipeline(**wan_parts(dit, scheduler)).save_pretrained(folder, **save_options)
     return folder
 
 
-def run_diffusers(folder, prompt, seed, flow_shift=None, **options):
-    """The latents after every step, and the frames."""
-    pipeline = WanPipeline.from_pretrained(folder)
-    pipeline.set_progress_bar_config(disable=True)
-    if flow_shift:
-        key = "flow_shift" if "flow_shift" in pipeline.scheduler.config else "shift"
-        pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config, **{key: flow_shift})
-    steps = []
-
-    def record(pipeline, step, timestep, tensors):
-        steps.append(tensors["latents"].float().clone())
-        return {}
-
-    generator = torch.Generator("cpu").manual_seed(seed)
-    frames = pipeline(prompt, generator=generator, callback_on_step_end=record, output_type="np", **options).frames[0]
-    return steps, (frames * 255).round()
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))

@@ -12,6 +12,10 @@ from ..errors import InputError, suggestion
 from ..io.text import read_mapping, read_prompts
 from ..runtime.options import (
     EngineOptions,
+    FileOptions,
+    MemoryOptions,
+    ModelOptions,
+    ParallelOptions,
     SamplingOptions,
     boolean,
     choice,
@@ -29,7 +33,14 @@ from ..runtime.unsupported import UNSUPPORTED
 QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
-SYNONYMS = {"prompt_path": "prompt_file_path", "num_outputs": "num_outputs_per_prompt"}
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "X"}
+SYNONYMS = {
+    "prompt_path": "prompt_file_path",
+    "num_outputs": "num_outputs_per_prompt",
+    "dp": "dp_size",
+    "data_parallel_size": "dp_size",
+}
+ENGINE_GROUPS = (ModelOptions, FileOptions, MemoryOptions, ParallelOptions)
 
 
 def _path(value: Any) -> Path:
@@ -43,6 +54,7 @@ class InputOptions:
     model_path: str = option(nonblank, "a pipeline folder, a Hub id, or demo")
     prompt: str | None = option(nonblank, "what to make")
     prompt_file_path: Path | None = option(_path, "a text file with one prompt on each line")
+    latents_path: Path | None = option(_path, "in place of a prompt: a .safetensors output, to be decoded again")
     config: Path | None = option(_path, "a JSON or YAML file of these options; flags override it")
 
 
@@ -83,6 +95,7 @@ _KNOWN = [*(name for group in GROUPS for name in option_names(group)), *SIZES, *
 class Job(NamedTuple):
     model_path: str
     prompts: list[str]
+    latents_path: Path | None
     engine: EngineOptions
     sampling: dict[str, Any]
     output: OutputOptions
@@ -96,7 +109,8 @@ class _Parser(argparse.ArgumentParser):
 def _add_flags(parser: Any, kind: Any) -> None:
     for field in dataclasses.fields(kind):
         flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
-        style = _SWITCH if field.metadata["parse"] is boolean else {"metavar": "X"}
+        parse = field.metadata["parse"]
+        style = _SWITCH if parse is boolean else _LIST if hasattr(parse, "takes_list") else {"metavar": "X"}
         parser.add_argument(*flags, help=field.metadata["help"], **style)
 
 
@@ -107,7 +121,7 @@ def _build_parser() -> argparse.ArgumentParser:
     common: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
     usage = "ditfuse generate --model-path MODEL (--prompt TEXT | --prompt-file-path FILE) [options]"
     generate = commands.add_parser("generate", help="make a video or a picture", usage=usage, **common)
-    for kind in GROUPS:
+    for kind in (*GROUPS[:-1], *ENGINE_GROUPS):
         group = generate.add_argument_group(kind.__doc__)
         _add_flags(group, kind)
         if kind is SamplingOptions:
@@ -140,7 +154,7 @@ def read_job(flags: dict[str, Any]) -> Job:
     if "config" in given:
         stored = _read_config(parse_value("config", _path, given["config"]))
         # A flag replaces its alternatives in the file, as well as its namesake.
-        for rivals in (("prompt", "prompt_file_path"), ("output_quality", "output_compression")):
+        for rivals in (("prompt", "prompt_file_path", "latents_path"), ("output_quality", "output_compression")):
             if any(name in given for name in rivals):
                 stored = {name: value for name, value in stored.items() if name not in rivals}
         given = {**stored, **given}
@@ -152,12 +166,15 @@ def read_job(flags: dict[str, Any]) -> Job:
     updated(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
     if source.model_path is None:
         raise InputError("--model-path is required: a pipeline folder, a Hub id, or demo")
-    if (source.prompt is None) == (source.prompt_file_path is None):
-        raise InputError("give either --prompt or --prompt-file-path")
+    sources = 3 - [source.prompt, source.prompt_file_path, source.latents_path].count(None)
+    if sources > 1 or not (sources or "condition_path" in given):
+        raise InputError("give either --prompt or --prompt-file-path (or --latents-path, to decode)")
+    if source.latents_path and chosen[SamplingOptions]:
+        raise InputError(f"--latents-path only decodes, so {label(min(chosen[SamplingOptions]))} would have no effect")
     _check_combinations(output)
-    prompts = read_prompts(source.prompt_file_path) if source.prompt_file_path else [str(source.prompt)]
+    prompts = read_prompts(source.prompt_file_path) if source.prompt_file_path else [*filter(None, [source.prompt])]
     engine = updated(EngineOptions(), chosen[EngineOptions])
-    return Job(source.model_path, prompts, engine, chosen[SamplingOptions], output)
+    return Job(source.model_path, prompts, source.latents_path, engine, chosen[SamplingOptions], output)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

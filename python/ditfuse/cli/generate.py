@@ -1,66 +1,122 @@
 """ditfuse generate: paths go to stdout, progress and times to stderr."""
 
+import contextlib
+import dataclasses
 import json
+import os
+import shlex
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import __version__
-from ..errors import DitfuseWarning
+from ..errors import DecodingError, DitfuseWarning, RunError
 from ..io import media
 from ..io.destination import atomic_write, automatic_path, check_writable
 from ..pipelines import open_pipeline
 from ..runtime import devices
-from ..runtime.pipeline import Request
+from ..runtime.output import Output
+from ..runtime.parallel.ranks import launched
+from ..runtime.request import Request, TraceRequest
+from ..runtime.trace import trace_path
 from .arguments import QUALITIES, Job, OutputOptions
-from .progress import Progress, Trace
+from .progress import Progress
 
 PERF_FORMAT_VERSION = 1
 
 
 def generate(job: Job) -> None:
-    started, flags = time.perf_counter(), job.output
-    if flags.log_level == "error":
+    started, flags, engine = time.perf_counter(), job.output, job.engine
+    # Under torchrun every rank runs this, and the first speaks and writes for all.
+    first = not launched() or os.environ.get("RANK", "0") == "0"
+    engine = dataclasses.replace(engine, num_gpus=engine.num_gpus or launched())
+    if flags.log_level == "error" or not first:
         warnings.simplefilter("ignore", DitfuseWarning)
+    talks = first and flags.log_level == "info"
 
     def say(line: str) -> None:
-        if flags.log_level == "info":
+        if talks:
             print(line, file=sys.stderr)
 
-    with open_pipeline(job.model_path, job.engine) as pipeline:
-        request = pipeline.check(job.prompts, **job.sampling)
-        options, timings = request.options, dict[str, float]()
+    with open_pipeline(job.model_path, engine) as pipeline:
+        request = pipeline.check_latents(job.latents_path) if job.latents_path else None
+        request = request or pipeline.check(job.prompts, **job.sampling)
+        options, timings, world = request.options, dict[str, float](), pipeline.degrees.world
         quality = QUALITIES[flags.output_quality] or flags.output_compression
         folder = flags.output_file_path.parent if flags.output_file_path else flags.output_path or Path("outputs")
-        paths = _destinations(request, flags, folder) if flags.save_output else []
+        paths = _destinations(request, flags, folder) if flags.save_output and first else []
         for path in paths:
             media.check_destination(path, options.num_frames, options.fps, quality)
-        trace = Trace(automatic_path(folder, "trace", ".json"), flags) if flags.profile else None
-        if flags.perf_dump_path:
+            if path.suffix.lower() != ".mp4":
+                devices.check_frames_fit(options.num_frames * options.height * options.width * 3)
+        if flags.profile:
+            last_step = None if flags.profile_all_stages else flags.num_profiled_timesteps or 5
+            request = request._replace(trace=TraceRequest(automatic_path(folder, "trace", ".json"), last_step))
+        if request.trace:
+            check_writable(request.trace.path)
+        if flags.perf_dump_path and first:
             check_writable(flags.perf_dump_path)
 
-        with devices.timed(timings, "loading", pipeline.device):
-            pipeline.prepare()
+        if world > 1:
+            say(str(pipeline.degrees))
+        with devices.timed(timings, "loading"):
+            pipeline.prepare(request, lambda plan: say(f"memory plan for {plan}"))
         size = f"{options.width} x {options.height} x {options.num_frames}"
-        say(f"{pipeline.model_id}, {size}, {job.engine.dit_precision} on {pipeline.device}; {_listed(timings)}")
+        say(f"{pipeline.model_id}, {size}, {engine.dit_precision} on {pipeline.device}; {_listed(timings)}")
         records = []
-        with Progress(visible=flags.log_level == "info", trace=trace) as progress:
-            for number, output in enumerate(pipeline.run(request, progress.on_step)):
+        with Progress(talks) as progress, _rescuing_latents(job, folder, options.fps, first):
+            chunks = pipeline.run(request, progress.on_step)
+            for output in _saved(chunks, paths, options.num_frames, quality):
                 if paths:
-                    with devices.timed(output.timings, "saving", pipeline.device):
-                        output.save(paths[number], quality=quality)
-                    print(paths[number], flush=True)
+                    print(paths[output.number], flush=True)
                 say(f"seed {output.seed}: {_listed(output.timings)}")
-                record = {"path": str(paths[number]) if paths else None, "settings": output.settings}
+                record = {"path": str(paths[output.number]) if paths else None, "settings": output.settings}
                 records.append({**record, "seconds": output.timings, "step_seconds": progress.finish_output()})
-        if trace:
-            say(f"trace: {trace.path}")
-        peaks = devices.peak_memory_mib(pipeline.device)
+        if request.trace:
+            say("trace: " + ", ".join(str(trace_path(request.trace.path, rank, world)) for rank in range(world)))
+        peaks = pipeline.peak_memory_mib()
         say("peak memory: " + ", ".join(f"{place} {size} MiB" for place, size in peaks.items()))
-    if flags.perf_dump_path:
+    if flags.perf_dump_path and first:
         _dump(flags.perf_dump_path, {**timings, "total": time.perf_counter() - started}, peaks, records)
+
+
+def _saved(chunks: Iterable[Output], paths: list[Path], frames: int, quality: int | None) -> Iterator[Output]:
+    """Writes chunks as they come, and yields each output's last once its file is whole."""
+    open_files: dict[int, tuple[contextlib.ExitStack, Callable[[media.Media], None], dict[str, float]]] = {}
+    with contextlib.ExitStack() as unfinished:
+        for chunk in chunks:
+            if paths:
+                if chunk.number not in open_files:
+                    file = unfinished.enter_context(contextlib.ExitStack())
+                    add = file.enter_context(media.writing(paths[chunk.number], chunk, frames, quality))
+                    open_files[chunk.number] = file, add, {}
+                file, add, seconds = open_files[chunk.number]
+                with devices.timed(seconds, "saving"):
+                    add(chunk)
+                    if chunk.final:
+                        open_files.pop(chunk.number)[0].close()
+                chunk.timings |= seconds
+            if chunk.final:
+                yield chunk
+
+
+@contextlib.contextmanager
+def _rescuing_latents(job: Job, folder: Path, fps: int, writes: bool) -> Iterator[None]:
+    try:
+        yield
+    except DecodingError as error:
+        path = job.latents_path or automatic_path(folder, "latents", ".safetensors")
+        if writes and not job.latents_path:
+            Output(np.zeros((0, 0, 0, 3), np.uint8), fps, latents=error.latents, settings=error.settings).save(path)
+        parts = {"--model-path": job.model_path, "--vae-path": job.engine.vae_path, "--latents-path": path}
+        words = [str(word) for pair in parts.items() if pair[1] for word in pair]
+        command = shlex.join(["ditfuse", "generate", *words, "--vae-tiling", "--device", "cpu"])
+        raise RunError(f"{error.reason}. The latents are saved; decode them with:\n  {command}") from None
 
 
 def _destinations(request: Request, flags: OutputOptions, folder: Path) -> list[Path]:

@@ -1,11 +1,14 @@
-"""A pipeline in the diffusers layout, from a folder or the Hugging Face Hub."""
+"""Finds a model's files: a pipeline's folder, and single files that replace its parts. On disk or on the Hub."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError, first_line
+from .names import listed
+from .tensors import SUFFIXES
 from .text import read_mapping
 
 DEMO = Path(__file__).parents[1] / "demo"
@@ -13,32 +16,37 @@ _INDEX = "model_index.json"
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 
 
-class Checkpoint:
-    """From the Hub, configs come first and each component's weights only when asked for."""
+class Part(NamedTuple):
+    """One network's files."""
+
+    label: str
+    config: dict[str, Any]
+    files: Callable[[], list[Path]]  # may download
+    replaces: bool = False  # Then the config may be another's or incomplete, and the weights' shapes overrule it.
+
+
+class Folder:
+    """From the Hub, configs come first and weights only when asked for."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source = os.fspath(source)
         self.folder = DEMO if source == "demo" else Path(self.source).expanduser()
         self._revision, self._from_hub = revision, not os.path.exists(self.folder)
         if self._from_hub:
-            if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.source):
+            if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.source) or self.source.lower().endswith(SUFFIXES):
                 raise InputError(f"{self.source} does not exist; give a pipeline folder, a Hub id (owner/name) or demo")
-            self._download(_INDEX, "*/config.json", "*/*.safetensors.index.json", "scheduler/*.json")
+            self.download(_INDEX, "config.json", "*/config.json", "*.safetensors.index.json", "scheduler/*.json")
             # The folder is named after its commit. Later files must come from the same one.
             self._revision = self.folder.name
         elif revision is not None:
             raise InputError(f"a revision applies only to a Hub id, and {self.source} is on this machine")
-        if not (self.folder / _INDEX).is_file():
-            hint = "give the top folder of a pipeline in the diffusers layout (for Wan, one named ...-Diffusers)"
-            raise InputError(f"{self.source} is not a pipeline: it has no {_INDEX}; {hint}")
-        self.index = read_mapping(self.folder / _INDEX)
 
     def config(self, component: str, name: str = "config.json") -> dict[str, Any]:
         return read_mapping(self.folder / component / name)
 
     def whole_folder(self, component: str) -> Path:
         """For a component that is only small files, such as a tokenizer."""
-        self._download(f"{component}/*")
+        self.download(f"{component}/*")
         if not (self.folder / component).is_dir():
             raise InputError(f"{self.source} has no {component} folder")
         return self.folder / component
@@ -48,26 +56,88 @@ class Checkpoint:
         for stem in _WEIGHT_STEMS:
             if (index := folder / f"{stem}.safetensors.index.json").exists():
                 shards = _shard_names(index)
-                self._download(*(f"{component}/{shard}" for shard in shards))
+                self.download(*(Path(component, shard).as_posix() for shard in shards))
                 return [folder / shard for shard in shards]
         names = [f"{stem}.safetensors" for stem in _WEIGHT_STEMS]
-        self._download(*(f"{component}/{name}" for name in names))
+        self.download(*(Path(component, name).as_posix() for name in names))
         for name in names:
             if (folder / name).exists():
                 return [folder / name]
         raise InputError(f"{folder} has no {' or '.join(names)}, and no index of shards; only safetensors are read")
 
-    def _download(self, *patterns: str) -> None:
-        if not self._from_hub:
-            return
-        import huggingface_hub
+    def part(self, component: str, replacement: str | None = None) -> Part:
+        """`replacement` is a single file, or a folder that holds the component or is it."""
+        if replacement is None:
+            return Part(str(self.folder / component), self.config(component), lambda: self.weight_files(component))
+        if replacement.lower().endswith(SUFFIXES) or os.path.isfile(os.path.expanduser(replacement)):
+            file = single_file(replacement)
+            return Part(str(file), self.config(component), lambda: [file], replaces=True)
+        other = Folder(replacement)
+        return other.part(component if (other.folder / component).is_dir() else "")._replace(replaces=True)
 
-        try:
-            folder = huggingface_hub.snapshot_download(self.source, revision=self._revision, allow_patterns=[*patterns])
-        except Exception as error:  # The Hub client's errors share no base class with its HTTP library's.
-            reason = first_line(error)
-            raise InputError(f"{self.source} is not a folder here, and the Hub did not supply it: {reason}") from None
-        self.folder = Path(folder)
+    def download(self, *patterns: str) -> None:
+        if self._from_hub:
+            self.folder = _snapshot(self.source, self._revision, list(patterns))
+
+
+class Checkpoint(Folder):
+    """A whole pipeline."""
+
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        super().__init__(source, revision)
+        self.index: dict[str, Any]
+        if (self.folder / _INDEX).is_file():
+            self.index = read_mapping(self.folder / _INDEX)
+        elif (self.folder / "config.json").is_file() and "llm_config" in self.config(""):
+            self.index = {"_class_name": "Ming"}  # Its folder has no index.
+        else:
+            hint = "give the top folder of a pipeline in the diffusers layout (for Wan, one named ...-Diffusers)"
+            if self.folder.is_file():
+                hint += ", and this file as --transformer-path"
+            raise InputError(f"{self.source} is not a pipeline: it has no {_INDEX}; {hint}")
+
+
+def single_file(source: str) -> Path:
+    """A file, a folder that has one file of weights, or either on the Hub: owner/name[/path]."""
+    path = Path(source).expanduser()
+    if not os.path.exists(path):
+        repo, inside = "/".join(source.split("/")[:2]), "/".join(source.split("/")[2:])
+        on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.lower().endswith(SUFFIXES)
+        if not on_hub or os.path.exists(source.split("/")[0]) or ".." in inside.split("/"):
+            raise InputError(f"{source} does not exist; give a file, or one on the Hub as owner/name/file")
+        inside = inside or _only([name for name in _hub_files(repo) if name.lower().endswith(SUFFIXES)], source)
+        path = _snapshot(repo, None, [re.sub(r"([*?[])", r"[\1]", inside), "adapter_config.json"]) / inside
+        if not path.is_file():
+            raise InputError(f"{repo} on the Hub has no {inside}")
+    if path.is_dir():
+        path /= _only([file.name for file in path.iterdir() if file.suffix.lower() in SUFFIXES], source)
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{source} is not in a supported format; its name must end in {', '.join(SUFFIXES)}")
+    return path
+
+
+def _only(files: list[str], source: str) -> str:
+    files = [name for name in files if name.endswith(".safetensors")] or files
+    if len(files) != 1:
+        raise InputError(f"{source} has {len(files)} files of weights; name one: {listed(files, 8)}".rstrip(": "))
+    return files[0]
+
+
+def _hub_files(repo: str) -> list[str]:
+    return _from_hub(repo, "list_repo_files")
+
+
+def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    return Path(_from_hub(repo, "snapshot_download", revision=revision, allow_patterns=patterns))
+
+
+def _from_hub(repo: str, function: str, **arguments: Any) -> Any:
+    import huggingface_hub
+
+    try:
+        return getattr(huggingface_hub, function)(repo, **arguments)
+    except Exception as error:  # The Hub client's errors share no base class with its HTTP library's.
+        raise InputError(f"{repo} is not a folder here, and the Hub did not supply it: {first_line(error)}") from None
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -1,8 +1,11 @@
 """Writes frames, sound and latents in the format that a file's ending names, with the settings that made them."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 from xml.sax.saxutils import escape
 
@@ -14,6 +17,7 @@ from PIL import Image, PngImagePlugin, features
 
 from ..errors import InputError
 from .destination import atomic_write, check_writable
+from .tensors import read_headers, read_metadata
 
 # Of the settings record and the .safetensors layout. Raise it when the meaning of a stored name changes.
 FORMAT_VERSION = 1
@@ -52,17 +56,52 @@ def check_destination(path: Path, frames: int, fps: int, quality: int | None) ->
 
 
 def save(media: Media, path: Path, quality: int | None = None) -> None:
-    check_destination(path, len(media.frames), media.fps, quality)
-    suffix, settings = path.suffix.lower(), {"format_version": FORMAT_VERSION, **media.settings}
-    if suffix == ".mp4" and any(side % 2 for side in media.frames.shape[1:3]):
+    with writing(path, media, len(media.frames), quality) as add:
+        add(media)
+
+
+@contextlib.contextmanager
+def writing(path: Path, first: Media, total: int, quality: int | None = None) -> Iterator[Callable[[Media], None]]:
+    """Yields a function to give each chunk to, `first` included, which has the settings and all of the sound.
+
+    An .mp4 is encoded as its `total` frames arrive. The other formats hold them until the end.
+    """
+    check_destination(path, total, first.fps, quality)
+    suffix, settings = path.suffix.lower(), {"format_version": FORMAT_VERSION, **first.settings}
+    if suffix == ".mp4" and any(side % 2 for side in first.frames.shape[1:3]):
         raise InputError("an .mp4 needs an even width and height; save as .webp or .gif")
     with atomic_write(path) as partial:
+        if suffix == ".mp4":
+            with _writing_mp4(first, total, partial, settings, 50 if quality is None else quality) as add:
+                yield add
+            return
+        chunks: list[Media] = []
+        yield chunks.append
+        whole: Any = SimpleNamespace(**{**vars(first), **joined(chunks)})
         if suffix == ".safetensors":
-            _write_tensors(media, partial, settings)
-        elif suffix == ".mp4":
-            _write_mp4(media, partial, settings, 50 if quality is None else quality)
+            _write_tensors(whole, partial, settings)
         else:
-            _write_pictures(media, partial, suffix, settings, 75 if quality is None else quality)
+            _write_pictures(whole, partial, suffix, settings, 75 if quality is None else quality)
+
+
+def joined(chunks: Sequence[Media]) -> dict[str, Any]:
+    """The frames and the latents of consecutive chunks."""
+    latents = [chunk.latents for chunk in chunks if chunk.latents is not None]
+    frames = np.concatenate([chunk.frames for chunk in chunks]) if len(chunks) > 1 else chunks[0].frames
+    return {"frames": frames, "latents": torch.cat(latents, 2) if len(latents) > 1 else next(iter(latents), None)}
+
+
+def read_latents(path: Path) -> tuple[torch.Tensor, dict[str, Any]]:
+    """And the settings, from a .safetensors output."""
+    stored = read_headers([path])
+    try:
+        settings = json.loads(read_metadata(path)["ditfuse"])
+        version, latents = settings.pop("format_version"), stored["latents"].read()
+    except (KeyError, ValueError, AttributeError, TypeError):
+        raise InputError(f"{path} is not a .safetensors file with latents that ditfuse saved") from None
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, and this ditfuse reads {FORMAT_VERSION}; upgrade it")
+    return latents, settings
 
 
 def _write_tensors(media: Media, file: Path, settings: dict[str, Any]) -> None:
@@ -72,7 +111,10 @@ def _write_tensors(media: Media, file: Path, settings: dict[str, Any]) -> None:
     file.write_bytes(safetensors.torch.save(tensors, {"ditfuse": json.dumps(record)}))
 
 
-def _write_mp4(media: Media, file: Path, settings: dict[str, Any], quality: int) -> None:
+@contextlib.contextmanager
+def _writing_mp4(
+    media: Media, total: int, file: Path, settings: dict[str, Any], quality: int
+) -> Iterator[Callable[[Media], None]]:
     with av.open(str(file.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = json.dumps(settings)
         # The rate factor stops short of 0, which would select a lossless profile that browsers do not play.
@@ -83,12 +125,15 @@ def _write_mp4(media: Media, file: Path, settings: dict[str, Any], quality: int)
         tags = video.codec_context
         tags.colorspace = tags.color_primaries = tags.color_trc = tags.color_range = 1
         if media.audio is not None:
-            _mux_sound(container, media.audio, media.sample_rate, Fraction(len(media.frames), media.fps))
-        for pixels in media.frames:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
-            container.mux(
-                video.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"))
-            )
+            _mux_sound(container, media.audio, media.sample_rate, Fraction(total, media.fps))
+
+        def add(chunk: Media) -> None:
+            for pixels in chunk.frames:
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+                frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+                container.mux(video.encode(frame))
+
+        yield add
         container.mux(video.encode())
 
 

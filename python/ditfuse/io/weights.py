@@ -1,97 +1,121 @@
-"""Fills a module built on the meta device from safetensors files: strictly, and one tensor at a time."""
+"""Where each of a module's tensors comes from. Matching is strict, and reads no values."""
 
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
+import math
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import safetensors
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import InputError, first_line
+from ..errors import DitfuseWarning, InputError
+from . import names
+from .tensors import Stored
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+class Delta(NamedTuple):
+    """Adds factor * up @ down, or factor * up, to some of a weight's rows."""
+
+    at: int
+    factor: float
+    up: Tensor
+    down: Tensor | None = None
+
+    def add_to(self, values: Tensor) -> None:
+        rows, up = values[self.at : self.at + len(self.up)].view(len(self.up), -1), self.up.to(values)
+        if self.down is None:
+            rows.add_(up, alpha=self.factor)
+        else:
+            rows.addmm_(up, self.down.to(values), alpha=self.factor)
 
 
-class Stored(NamedTuple):
-    file: Path
+@dataclass(eq=False)
+class Weight:
+    names: list[str]  # several, where modules share it
     shape: tuple[int, ...]
+    pieces: list[Stored]  # joined along the first axis
+    dtype: torch.dtype = torch.float32
+    deltas: list[Delta] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, raw: Tensor) -> Tensor:
+        return raw.view(self.dtype).view(self.shape)
+
+    def split(self, values: Tensor) -> Sequence[Tensor]:
+        return values.view(-1).split([math.prod(piece.shape) for piece in self.pieces])
+
+    def read_into(self, target: Tensor, device: torch.device) -> None:
+        """Deltas are added on `device` wherever the target is, so that placement never changes a bit."""
+        values = torch.empty(self.shape, dtype=torch.float32, device=device) if self.deltas else target
+        for piece, part in zip(self.pieces, self.split(values), strict=True):
+            piece.read_into(part)
+        for delta in self.deltas:
+            delta.add_to(values)
+        if self.deltas:
+            target.copy_(values)
 
 
-def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
-    stored: dict[str, Stored] = {}
-    for file in files:
-        if not file.is_file():
-            raise InputError(f"{file} is missing; download it again")
-        try:
-            with safetensors.safe_open(file, "pt") as tensors:
-                slices = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
-                headers = {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InputError(f"{file} is cut off or damaged ({first_line(error)}); download it again") from None
-        for name, (dtype, shape) in headers.items():
-            if dtype not in _FLOAT_TYPES:
-                raise InputError(f"{name} in {file} is {dtype}; only {', '.join(_FLOAT_TYPES)} weights are read")
-            if name in stored:
-                raise InputError(f"{name} is in both {stored[name].file} and {file}")
-            stored[name] = Stored(file, shape)
-    return stored
+class Contents:
+    """A file's tensors, found by a module's names for them."""
 
+    def __init__(self, module: nn.Module, stored: Mapping[str, Stored], label: str) -> None:
+        self.stored, self.label = {names.standard(key): tensor for key, tensor in stored.items()}, label
+        self._spelling, self._prefix = names.recognise(module, self.stored)
 
-def _checkpoint_names(module: nn.Module, name: str) -> list[str]:
-    for ours, theirs in getattr(module, "checkpoint_names", {}).items():
-        if ours in name:
-            return [name.replace(ours, part) for part in theirs]
-    return [name]
+    def _keys(self, name: str) -> list[str]:
+        return [self._prefix + key for key in names.keys(self._spelling, name)]
 
+    def has(self, name: str) -> bool:
+        return any(key in self.stored for key in self._keys(name))
 
-def _tied_names(module: nn.Module) -> list[list[str]]:
-    """Each parameter's names: several where modules share it."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    return list(names.values())
+    def shape(self, name: str) -> tuple[int, ...]:
+        if missing := [key for key in self._keys(name) if key not in self.stored]:
+            raise InputError(f"{self.label} is missing {names.listed(missing)}; is it a file for this model?")
+        shapes = [self.stored[key].shape for key in self._keys(name)]
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
+    def depth(self, blocks: str) -> int:
+        """How many numbered modules there are under this name."""
+        pattern = re.compile(re.escape(self._keys(blocks)[0]) + r"\.(\d{1,3})\.")
+        return max((int(found[1]) + 1 for key in self.stored if (found := pattern.match(key))), default=0)
 
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    def match(self, module: nn.Module) -> list[Weight]:
+        """Nothing may be missing, misshapen, or left over unless the module's `unused_names` pattern allows it."""
+        unneeded = re.compile(getattr(module, "unused_names", "$^"))
+        ours = {key for key in self.stored if key.startswith(self._prefix) and not unneeded.search(key)}
+        for key in sorted(ours):
+            if not self.stored[key].readable:
+                accepted = "only fp64, fp32, fp16, bf16, fp8 and GGUF weights are read"
+                raise InputError(f"{key} in {self.stored[key].file} is {self.stored[key].kind}; {accepted}")
+        tensors, aliases = module.state_dict(keep_vars=True), dict[int, list[str]]()
+        for name, tensor in tensors.items():
+            aliases.setdefault(id(tensor), []).append(name)
+        stored_as = [next(filter(self.has, reversed(group)), group[0]) for group in aliases.values()]
+        if missing := {key for name in stored_as for key in self._keys(name)} - self.stored.keys():
+            raise InputError(f"{self.label} is missing {names.listed(missing)}")
+        if unused := ours - {key for name in tensors for key in self._keys(name)}:
+            raise InputError(f"{self.label} has tensors that its config leaves no place for: {names.listed(unused)}")
+        if others := {key for key in self.stored.keys() - ours if not unneeded.search(key)}:
+            message = f"only {self._prefix}* is read from {self.label}, and not {names.listed(others)}"
+            warnings.warn(message, DitfuseWarning, 2)
+        return [
+            self._weight(group, name, tensors[name]) for group, name in zip(aliases.values(), stored_as, strict=True)
+        ]
 
-
-def match(module: nn.Module, stored: Mapping[str, Stored], label: str) -> dict[str, list[str]]:
-    """For each parameter, the stored tensors that make it up. Nothing may be missing, left over or misshapen."""
-    sources, known = {}, set[str]()
-    for names in _tied_names(module):
-        spellings = [_checkpoint_names(module, name) for name in names]
-        known.update(*spellings)
-        sources[names[0]] = next((parts for parts in reversed(spellings) if parts[0] in stored), spellings[0])
-    if missing := {part for parts in sources.values() for part in parts} - stored.keys():
-        raise InputError(f"{label} is missing {_listed(missing)}")
-    if unused := stored.keys() - known:
-        raise InputError(f"{label} has tensors that its config.json leaves no place for: {_listed(unused)}")
-    for name, parts in sources.items():
-        rows, *rest = module.get_parameter(name).shape
-        wanted = (rows // len(parts), *rest)
-        for part in parts:
-            if stored[part].shape != wanted:
-                raise InputError(
-                    f"{label}: {part} is {list(stored[part].shape)}, but config.json implies {list(wanted)}"
-                )
-    return sources
-
-
-def fill(
-    module: nn.Module, stored: Mapping[str, Stored], device: torch.device, dtype: torch.dtype, in_fp32: Collection[str]
-) -> None:
-    """Give every parameter its values. Those whose names contain any of `in_fp32` are kept in fp32."""
-    sources = match(module, stored, type(module).__name__)
-    for names in _tied_names(module):
-        parts, kept = sources[names[0]], any(marker in names[0] for marker in in_fp32)
-        values = torch.empty_like(module.get_parameter(names[0]), dtype=torch.float32 if kept else dtype, device=device)
-        for part, target in zip(parts, values.chunk(len(parts)), strict=True):
-            # Mapped anew for each tensor, so that pages already read do not stay in this process.
-            with safetensors.safe_open(stored[part].file, "pt") as tensors:
-                target.copy_(tensors.get_tensor(part))
-        parameter = nn.Parameter(values, requires_grad=False)
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, parameter)
+    def _weight(self, aliases: list[str], name: str, like: Tensor) -> Weight:
+        (rows, *rest), parts = like.shape or (1,), []
+        for piece in names.pieces(self._spelling, name, rows):
+            key, wanted = self._prefix + piece.key, [piece.rows * (1 if piece.half is None else 2), *rest]
+            tensor = self.stored[key]
+            # Namings differ on axes of size 1: one's 1 x 1 convolution is another's linear layer.
+            if [size for size in tensor.shape if size != 1] != [size for size in wanted if size != 1]:
+                raise InputError(f"{self.label}: {key} is {list(tensor.shape)}, but the config implies {wanted}")
+            if tensor.kind == "I64" and like.is_floating_point():
+                raise InputError(f"{key} in {tensor.file} is I64, and not a floating-point type")
+            parts.append(tensor if piece.half is None else tensor.rows(piece.half * piece.rows, piece.rows))
+        return Weight(aliases, tuple(like.shape), parts, like.dtype)

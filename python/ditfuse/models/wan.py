@@ -1,22 +1,22 @@
-"""The Wan video transformer, for inference: it overwrites its own activations wherever it can."""
+"""The Wan video transformer."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .embeddings import grid_rotation, timestep_features
-
-Rotation = tuple[Tensor, Tensor]
+from .embeddings import Rotation, grid_rotation, timestep_features
+from .layers import Linear, Mlp, Shapes, Split, Tokens, configured, silu_
 
 
 @dataclass(frozen=True)
 class WanConfig:
-    """Named as in the checkpoint's config.json, with the defaults that apply to a key it leaves out."""
+    """Named as in diffusers' config.json, with the defaults that apply to a key it leaves out."""
 
     num_attention_heads: int = 40
     attention_head_dim: int = 128
@@ -26,6 +26,7 @@ class WanConfig:
     out_channels: int | None = 16
     text_dim: int = 4096
     freq_dim: int = 256
+    image_dim: int | None = None
     patch_size: tuple[int, int, int] = (1, 2, 2)
     cross_attn_norm: bool = True
     eps: float = 1e-6
@@ -34,54 +35,80 @@ class WanConfig:
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
 
+    @staticmethod
+    def read(values: Mapping[str, Any]) -> "WanConfig":
+        """From diffusers' keys or the authors'."""
+        if "dim" in values:
+            values = {
+                "num_attention_heads": values["num_heads"],
+                "attention_head_dim": values["dim"] // values["num_heads"],
+                "in_channels": values["in_dim"],
+                "out_channels": values["out_dim"],
+                **values,
+            }
+        return configured(WanConfig, values, pos_embed_seq_len=None)
+
 
 @dataclass
 class WanText:
     """One prompt's encoding, and what the model derives from it on the first step."""
 
-    states: Tensor  # [B, L, text_dim]
+    states: Tensor  # [B, L, text_dim], in the model's dtype
     key_bias: Tensor | None = None  # [B, L]
-    embedded: Tensor | None = None
-    keys_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    image: Tensor | None = None  # [B, N, image_dim], from CLIP
+    embedded: list[Tensor] = field(default_factory=list)  # the text, then any image
+    keys_values: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
 
-class Mlp(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
-        super().__init__()
-        self.up, self.down = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+class WanLayout(NamedTuple):
+    """Where the tokens are."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(torch.ops.aten.gelu_(self.up(x), approximate="tanh"))
+    tokens: Tokens
+    rotation: Rotation
+    timestep_index: Tensor | None = None  # [S]: which timestep each has, if there are several
 
 
 class SelfAttention(nn.Module):
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
         self.heads, self.eps, width = config.num_attention_heads, config.eps, config.width
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv, self.out = Linear(width, 3 * width), Linear(width, width)
         self.q_weight, self.k_weight = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, layout: WanLayout) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *rotation, eps=self.eps, out=(q, k))
-        return self.out(ops.attention(q, k, v, out=x.view(q.shape)).flatten(2))
+        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *layout.rotation, eps=self.eps, out=(q, k))
+        return self.out(layout.tokens.attention(q, k, v, out=x.view(q.shape)).flatten(2))
+
+
+class KeysValues(nn.Module):
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        self.heads, self.eps = config.num_attention_heads, config.eps
+        self.kv, self.k_weight = Linear(config.width, 2 * config.width), nn.Parameter(torch.ones(config.width))
+
+    def forward(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = self.kv(context).chunk(2, -1)
+        ops.norm_modulate(k, weight=self.k_weight, eps=self.eps, rms=True, out=k)
+        return k.unflatten(-1, (self.heads, -1)), v.unflatten(-1, (self.heads, -1))
 
 
 class CrossAttention(nn.Module):
     def __init__(self, config: WanConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.heads, self.eps, width = layer, config.num_attention_heads, config.eps, config.width
-        self.q, self.kv, self.out = nn.Linear(width, width), nn.Linear(width, 2 * width), nn.Linear(width, width)
-        self.q_weight, self.k_weight = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.q, self.out, self.q_weight = Linear(width, width), Linear(width, width), nn.Parameter(torch.ones(width))
+        self.contexts = nn.ModuleList(KeysValues(config) for _ in range(2 if config.image_dim else 1))
 
     def forward(self, x: Tensor, text: WanText) -> Tensor:
         if self.layer not in text.keys_values:
-            k, v = self.kv(text.embedded).chunk(2, -1)
-            ops.norm_modulate(k, weight=self.k_weight, eps=self.eps, rms=True, out=k)
-            text.keys_values[self.layer] = k.unflatten(-1, (self.heads, -1)), v.unflatten(-1, (self.heads, -1))
-        q = self.q(x)
+            text.keys_values[self.layer] = [kv(rows) for kv, rows in zip(self.contexts, text.embedded, strict=True)]
+        q, (words, *image) = self.q(x), text.keys_values[self.layer]
         q = ops.norm_modulate(q, weight=self.q_weight, eps=self.eps, rms=True, out=q).unflatten(-1, (self.heads, -1))
-        return self.out(ops.attention(q, *text.keys_values[self.layer], key_bias=text.key_bias, out=q).flatten(2))
+        y = ops.attention(q, *words, key_bias=text.key_bias, out=x.view(q.shape))
+        if image:
+            y += ops.attention(q, *image[0], out=q)
+        return self.out(y.flatten(2))
 
 
 class WanBlock(nn.Module):
@@ -94,83 +121,125 @@ class WanBlock(nn.Module):
         self.cross_attention = CrossAttention(config, layer)
         self.ffn = Mlp(config.width, config.ffn_dim, config.width)
 
-    def forward(self, x: Tensor, time: Tensor, text: WanText, rotation: Rotation) -> Tensor:
-        """x is [B, S, C] and is overwritten. time is [B, G, 6, C], for G equal runs of tokens."""
+    def forward(self, x: Tensor, time: Tensor, text: WanText, layout: WanLayout) -> Tensor:
+        """x is [B, S, C] and is overwritten. time is [B, timesteps, 6, C]."""
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
-        y = self.self_attention(ops.norm_modulate(x, scale, shift, eps=self.eps), rotation)
+        eps, index = self.eps, layout.timestep_index
+        y = self.self_attention(ops.norm_modulate(x, scale, shift, eps=eps, index=index), layout)
         if self.cross_norm is None:
-            y = ops.gated_residual(x, y, gate, out=x)
+            y.copy_(ops.gated_residual(x, y, gate, index=index, out=x))
         else:
             weight, bias = self.cross_norm.weight, self.cross_norm.bias
-            ops.residual_norm_modulate(x, y, gate, weight=weight, bias=bias, eps=self.eps, out=(y, x))
+            ops.residual_norm_modulate(x, y, gate, weight=weight, bias=bias, eps=eps, index=index, out=(y, x))
         y = self.cross_attention(y, text)
-        ops.residual_norm_modulate(x, y, None, ffn_scale, ffn_shift, eps=self.eps, out=(y, x))
-        return ops.gated_residual(x, self.ffn(y), ffn_gate, out=x)
+        ops.residual_norm_modulate(x, y, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(y, x))
+        return ops.gated_residual(x, self.ffn(y), ffn_gate, index=index, out=x)
 
 
 class WanDiT(nn.Module):
-    # A part of one of our parameter names, and the checkpoint's word for it. Several are joined along the first axis.
-    checkpoint_names: ClassVar[dict[str, tuple[str, ...]]] = {
-        "self_attention.qkv.": ("attn1.to_q.", "attn1.to_k.", "attn1.to_v."),
-        "self_attention.out.": ("attn1.to_out.0.",),
-        "self_attention.q_weight": ("attn1.norm_q.weight",),
-        "self_attention.k_weight": ("attn1.norm_k.weight",),
-        "cross_attention.q.": ("attn2.to_q.",),
-        "cross_attention.kv.": ("attn2.to_k.", "attn2.to_v."),
-        "cross_attention.out.": ("attn2.to_out.0.",),
-        "cross_attention.q_weight": ("attn2.norm_q.weight",),
-        "cross_attention.k_weight": ("attn2.norm_k.weight",),
-        "cross_norm.": ("norm2.",),
-        "ffn.up.": ("ffn.net.0.proj.",),
-        "ffn.down.": ("ffn.net.2.",),
-        "modulation": ("scale_shift_table",),
-        "time_embedding.0.": ("condition_embedder.time_embedder.linear_1.",),
-        "time_embedding.2.": ("condition_embedder.time_embedder.linear_2.",),
-        "time_projection.": ("condition_embedder.time_proj.",),
-        "text_embedding.up.": ("condition_embedder.text_embedder.linear_1.",),
-        "text_embedding.down.": ("condition_embedder.text_embedder.linear_2.",),
+    checkpoint_names: ClassVar[dict[str, tuple[str, str]]] = {
+        "self_attention.qkv": ("attn1.to_q attn1.to_k attn1.to_v", "self_attn.q self_attn.k self_attn.v"),
+        "self_attention": ("attn1", "self_attn"),
+        "cross_attention": ("attn2", "cross_attn"),
+        "q": ("to_q", "q"),
+        "out": ("to_out.0", "o"),
+        "q_weight": ("norm_q.weight", "norm_q.weight"),
+        "k_weight": ("norm_k.weight", "norm_k.weight"),
+        "contexts.0.kv": ("to_k to_v", "k v"),
+        "contexts.0.k_weight": ("norm_k.weight", "norm_k.weight"),
+        "contexts.1.kv": ("add_k_proj add_v_proj", "k_img v_img"),
+        "contexts.1.k_weight": ("norm_added_k.weight", "norm_k_img.weight"),
+        "cross_norm": ("norm2", "norm3"),
+        "ffn.up": ("ffn.net.0.proj", "ffn.0"),
+        "ffn.down": ("ffn.net.2", "ffn.2"),
+        "modulation": ("scale_shift_table", "modulation"),
+        "head_modulation": ("scale_shift_table", "head.modulation"),
+        "proj_out": ("proj_out", "head.head"),
+        "time_embedding.up": ("condition_embedder.time_embedder.linear_1", "time_embedding.0"),
+        "time_embedding.down": ("condition_embedder.time_embedder.linear_2", "time_embedding.2"),
+        "time_projection": ("condition_embedder.time_proj", "time_projection.1"),
+        "text_embedding.up": ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
+        "text_embedding.down": ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
+        "image_embedding.0": ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
+        "image_embedding.1.up": ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
+        "image_embedding.1.down": ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
+        "image_embedding.2": ("condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
     }
+    # diffusers' image-to-video conversion added this, and nothing ever read it.
+    unused_names = r"\.norm_added_q\."
     # Small, and every token depends on them, so they stay in fp32 at any precision.
-    fp32_names: ClassVar[tuple[str, ...]] = ("patch_embedding", "time_", "modulation", "cross_norm")
+    fp32_names = "patch_embedding|time_|modulation|cross_norm|image_embedding"
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
+        self.heads, self.width = config.num_attention_heads, width
         self.patch_embedding = nn.Conv3d(config.in_channels, width, config.patch_size, config.patch_size)
-        self.time_embedding = nn.Sequential(nn.Linear(config.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
-        self.time_projection = nn.Linear(width, 6 * width)
+        self.time_embedding = Mlp(config.freq_dim, width, width, silu_)
+        self.time_projection = Linear(width, 6 * width)
         self.text_embedding = Mlp(config.text_dim, width, width)
+        if clip := config.image_dim:
+            mlp = Mlp(clip, clip, width, nn.functional.gelu)
+            self.image_embedding = nn.Sequential(nn.LayerNorm(clip), mlp, nn.LayerNorm(width))
         self.blocks = nn.ModuleList(WanBlock(config, layer) for layer in range(config.num_layers))
-        self.modulation = nn.Parameter(torch.zeros(1, 2, width))
-        self.proj_out = nn.Linear(width, (config.out_channels or config.in_channels) * math.prod(config.patch_size))
+        self.head_modulation = nn.Parameter(torch.zeros(1, 2, width))
+        self.proj_out = Linear(width, (config.out_channels or config.in_channels) * math.prod(config.patch_size))
 
-    def _grid(self, shape: Sequence[int]) -> list[int]:
+    def resized(self, stored: Shapes) -> "WanDiT":
+        """A model of the sizes that these weights have."""
+        (width, *patch), volume = stored.shape("patch_embedding.weight"), math.prod(self.config.patch_size)
+        clip = "image_embedding.0.weight"
+        sizes: dict[str, Any] = {
+            "num_attention_heads": width // self.config.attention_head_dim,
+            "ffn_dim": stored.shape("blocks.0.ffn.up.weight")[0],
+            "num_layers": stored.depth("blocks"),
+            "in_channels": math.prod(patch) // volume,
+            "out_channels": stored.shape("proj_out.weight")[0] // volume,
+            "text_dim": stored.shape("text_embedding.up.weight")[1],
+            "freq_dim": stored.shape("time_embedding.up.weight")[1],
+            "image_dim": stored.shape(clip)[0] if stored.has(clip) else None,
+        }
+        return WanDiT(dataclasses.replace(self.config, **sizes))
+
+    def grid(self, shape: Sequence[int]) -> list[int]:
         return [size // patch for size, patch in zip(shape[2:], self.config.patch_size, strict=True)]
 
-    def rotation(self, shape: Sequence[int], device: torch.device) -> Rotation:
-        """The RoPE tables for latents of this shape."""
-        head = self.config.attention_head_dim
-        spatial = head // 6 * 2
-        return grid_rotation(self._grid(shape), (head - 2 * spatial, spatial, spatial), device)
+    def layout(
+        self, shape: Sequence[int], device: torch.device, split: Split = Tokens, first_frame_apart: bool = False
+    ) -> WanLayout:
+        """For latents of this shape. With `first_frame_apart`, there are two timesteps: that frame's and the rest's."""
+        grid, head = self.grid(shape), self.config.attention_head_dim
+        tokens, spatial = split(math.prod(grid)), head // 6 * 2
+        cos, sin = grid_rotation([range(size) for size in grid], (head - 2 * spatial, spatial, spatial), device)
+        index = (torch.arange(len(cos), device=device) >= grid[1] * grid[2]).int() if first_frame_apart else None
+        rotation = tokens.take(cos, 0), tokens.take(sin, 0)
+        return WanLayout(tokens, rotation, None if index is None else tokens.take(index, 0))
 
-    @torch.no_grad()
-    def forward(self, latents: Tensor, timestep: Tensor, text: WanText, rotation: Rotation) -> Tensor:
-        """The velocity of fp32 latents [B, C, T, H, W] at timestep [B]."""
-        dtype, batch = self.proj_out.weight.dtype, len(latents)
-        (t, h, w), (pt, ph, pw) = self._grid(latents.shape), self.config.patch_size
+    def embed(self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout) -> tuple[Tensor, ...]:
+        """The tokens, the blocks' time and the head's."""
+        batch, dtype = len(latents), text.states.dtype
+        (t, h, w), (pt, ph, pw) = self.grid(latents.shape), self.config.patch_size
         # Patches do not overlap, so the convolution is a matrix product that yields tokens in the layout we need.
         patches = latents.reshape(batch, -1, t, pt, h, ph, w, pw).permute(0, 2, 4, 6, 1, 3, 5, 7)
-        patches = patches.reshape(batch, t * h * w, -1)
+        patches = layout.tokens.take(patches.reshape(batch, t * h * w, -1))
         x = ops.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
+        if not text.embedded:
+            image = [] if text.image is None else [self.image_embedding(text.image.float()).to(dtype)]
+            text.embedded = [self.text_embedding(text.states), *image]
+        time = self.time_embedding(timestep_features(timesteps.view(batch, -1), self.config.freq_dim))
+        return x, self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1)), time
 
-        time = self.time_embedding(timestep_features(timestep.view(batch, -1), self.config.freq_dim))
-        block_time = self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1))
-        if text.embedded is None:
-            text.embedded = self.text_embedding(text.states.to(dtype))
+    def head(self, x: Tensor, time: Tensor, shape: Sequence[int], layout: WanLayout) -> Tensor:
+        shift, scale = (self.head_modulation + time[:, :, None]).unbind(2)
+        x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.config.eps, index=layout.timestep_index, out=x))
+        x = layout.tokens.gather(x, math.prod(grid := self.grid(shape)))
+        x = x.reshape(len(x), *grid, *self.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+        return x.reshape(len(x), -1, *shape[2:]).float()
+
+    @torch.no_grad()
+    def forward(self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout) -> Tensor:
+        """The velocity of fp32 latents [B, C, T, H, W] at timesteps [B] or [B, 2]."""
+        x, block_time, time = self.embed(latents, timesteps, text, layout)
         for block in self.blocks:
-            x = block(x, block_time, text, rotation)
-
-        shift, scale = (self.modulation + time[:, :, None]).unbind(2)
-        x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.config.eps, out=x))
-        x = x.view(batch, t, h, w, pt, ph, pw, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
-        return x.reshape(batch, -1, *latents.shape[2:]).float()
+            x = block(x, block_time, text, layout)
+        return self.head(x, time, latents.shape, layout)

@@ -6,17 +6,32 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.checkpoint import Checkpoint
+from ..runtime.devices import choose_device
 from ..runtime.options import EngineOptions, nonblank, parse_value, updated
+from ..runtime.parallel.degrees import asks_for_ranks
+from ..runtime.parallel.ranks import launched
 from ..runtime.pipeline import Pipeline
 
 # The _class_name in model_index.json, and the module and class that serve it.
-FAMILIES = {"WanPipeline": ("wan", "WanPipeline")}
+FAMILIES = {
+    "WanPipeline": ("wan", "WanPipeline"),
+    "WanImageToVideoPipeline": ("wan", "WanPipeline"),
+    "QwenImagePipeline": ("qwen_image", "QwenImagePipeline"),
+    "ZImagePipeline": ("z_image", "ZImagePipeline"),
+    "FluxPipeline": ("flux", "FluxPipeline"),
+    "Flux2Pipeline": ("flux", "Flux2Pipeline"),
+    "Flux2KleinPipeline": ("flux", "Flux2Pipeline"),
+}
 
 
 def load(model_path: str | os.PathLike[str], **options: Any) -> Pipeline:
     """Load a pipeline from a Hub id, a folder, or "demo". Keywords are the engine options."""
     pipeline = open_pipeline(model_path, updated(EngineOptions(), options))
-    pipeline.prepare()
+    try:
+        pipeline.prepare()
+    except BaseException:
+        pipeline.close()
+        raise
     return pipeline
 
 
@@ -28,4 +43,8 @@ def open_pipeline(model_path: str | os.PathLike[str], engine: EngineOptions) -> 
     if kind not in FAMILIES:
         raise InputError(f"{checkpoint.source} is a {kind}; ditfuse runs {', '.join(FAMILIES)}")
     module, name = FAMILIES[kind]
-    return getattr(importlib.import_module(f".{module}", __name__), name)(checkpoint, engine)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched() and asks_for_ranks(engine) else None
+    family = getattr(importlib.import_module(f".{module}", __name__), name)
+    pipeline = family(checkpoint, engine, choose_device(engine.device, local_rank))
+    pipeline.check_engine()
+    return pipeline

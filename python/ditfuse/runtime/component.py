@@ -1,119 +1,214 @@
 """One network of a pipeline: checked early, loaded when needed, and placed from outside its own code."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
+import accelerate
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import ops
 from ..errors import InputError, first_line
-from ..io import weights
-from ..io.checkpoint import Checkpoint
+from ..io.checkpoint import Part
+from ..io.tensors import read_headers
+from ..io.weights import Contents, Delta, Weight
+from ..models.layers import Linear
+from .packed import PackedLinear, PackedWeight
+from .parallel import sharding
+from .placement import Streamer, Unit, blocks_of, buffer_of, look_up_in_file
+
+# When it runs, and which flags apply to it. Each "expert" is a "dit" that takes turns with the others.
+Role = Literal["text_encoder", "image_encoder", "dit", "expert", "vae"]
+# Always on the device; there while in use; there a block at a time; spread over ranks.
+Mode = Literal["resident", "whole", "layerwise", "sharded"]
+Builder = Callable[[dict[str, Any]], nn.Module]
 
 
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
-
-
-def use_fast_linears(module: nn.Module) -> None:
-    for layer in module.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = Linear
-
-
-def stream_to(module: nn.Module, device: torch.device) -> None:
-    """Leave the weights in host memory, and lend each layer's to the device only while it runs."""
-    for layer in module.modules():
-        if isinstance(layer, nn.Embedding):
-            # A lookup needs a few rows of a very large table, so it is the rows that travel.
-            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())
-            layer.register_forward_hook(lambda _, inputs, rows: rows.to(device))
-        elif resting := dict(layer.named_parameters(recurse=False)):
-
-            def lend(layer: nn.Module, inputs: Any, resting: dict[str, nn.Parameter] = resting) -> None:
-                layer._parameters.update({name: nn.Parameter(p.to(device), False) for name, p in resting.items()})
-
-            def take_back(
-                layer: nn.Module, inputs: Any, output: Any, resting: dict[str, nn.Parameter] = resting
-            ) -> None:
-                layer._parameters.update(resting)
-
-            layer.register_forward_pre_hook(lend)
-            layer.register_forward_hook(take_back, always_call=True)
+class Placement(NamedTuple):
+    mode: Mode = "resident"
+    in_host_memory: bool = False  # Between visits to the device. Otherwise it is read from the checkpoint again.
+    pinned: bool = False
+    mesh: Any = None
 
 
 class Component:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        name: str,
-        build: Callable[[dict[str, Any]], nn.Module],
-        device: torch.device,
-        dtype: torch.dtype,
-        in_fp32: Collection[str] = (),
-        offload: bool | None = False,
-    ) -> None:
-        """`offload` keeps it off the device between uses; None does so if it is over 1 GiB."""
-        self._checkpoint, self._name, self._build, self._in_fp32 = checkpoint, name, build, in_fp32
-        self._config, self._device, self._dtype = checkpoint.config(name), device, dtype
-        self._stored: dict[str, weights.Stored] | None = None
-        self._module: nn.Module | None = None
-        # Has the sizes and the config, but no weights.
-        self.outline: Any = self._build_on_meta()
-        size = sum(parameter.numel() for parameter in self.outline.parameters()) * dtype.itemsize
-        self.offloaded = size > 2**30 if offload is None else offload
+    """Every tensor of the module belongs to exactly one unit: a block, the rest, or a vocabulary table."""
 
-    def _build_on_meta(self) -> nn.Module:
+    def __init__(self, name: str, role: Role, part: Part, build: Builder, device: torch.device, dtype: torch.dtype):
+        self.name, self.role, self.device, self.dtype, self._part = name, role, device, dtype, part
+        self.placement = Placement()
+        self._contents: Contents | None = None
+        self._units: list[Unit] = []
+        self._streamer: Streamer | None = None
+        self._loaded = False
+        # `outline` has the sizes and the config, and never any weights.
+        self.outline: Any = self._built(build)
+        self.module: Any = self._built(build)
+
+    def _built(self, build: Builder) -> nn.Module:
         try:
-            with torch.device("meta"):
-                return self._build(self._config).eval()
+            # Only parameters go to the meta device, since no checkpoint has the buffers that a module computes.
+            with torch.inference_mode(False), torch.random.fork_rng([]), torch.device("cpu"):  # noqa: SIM117
+                with accelerate.init_empty_weights(include_buffers=False):
+                    module: Any = build(self._part.config)
+                    if self._part.replaces and hasattr(module, "resized"):
+                        module = module.resized(self._read_contents(module))
         except InputError:
             raise
         except Exception as error:  # Each library has its own way to reject a config.
-            file = self._checkpoint.folder / self._name / "config.json"
-            raise InputError(f"{file} does not describe a model that can be built: {first_line(error)}") from None
+            what = self._part.label if self._part.replaces else f"{self._part.label}/config.json"
+            raise InputError(f"{what} does not describe a model that can be built: {first_line(error)}") from None
+        for ours, shared in getattr(module, "shared_modules", {}).items():
+            module.set_submodule(ours, module.get_submodule(shared))
+        return module.eval()
 
-    def verify(self) -> dict[str, weights.Stored]:
+    def _read_contents(self, module: nn.Module) -> Contents:
+        if self._contents is None:
+            self._contents = Contents(module, read_headers(self._part.files()), self._part.label)
+        return self._contents
+
+    def verify(self) -> None:
         """Fetch the files and check every tensor's name and shape, without reading any."""
-        if self._stored is None:
-            stored = weights.read_headers(self._checkpoint.weight_files(self._name))
-            weights.match(self.outline, stored, str(self._checkpoint.folder / self._name))
-            self._stored = stored
-        return self._stored
+        if self._units:
+            return
+        for layer in self.module.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = Linear
+        weights = [self._as_held(weight) for weight in self._read_contents(self.outline).match(self.outline)]
+        self._blocks = dict(blocks_of(self.module))
+        self._table: Any = _vocabulary(self.module) if self.role == "text_encoder" else None
+        homes: dict[str, list[Weight]] = {home: [] for home in ("", "table", *self._blocks)}
+        for weight in weights:
+            owners = {next((p for p in _prefixes(name) if p in self._blocks), "") for name in weight.names}
+            is_table = self.module.get_submodule(weight.names[0].rpartition(".")[0]) is self._table
+            homes["table" if is_table else owners.pop() if len(owners) == 1 else ""].append(weight)
+        with _plain_tensors():
+            self._units = [Unit(self.module, members, self.device) for members in homes.values()]
+
+    def _as_held(self, weight: Weight) -> Weight:
+        path, _, attribute = weight.names[0].rpartition(".")
+        layer, in_fp32 = self.module.get_submodule(path), getattr(self.module, "fp32_names", "$^")
+        if self.dtype == torch.float16:
+            in_fp32 = getattr(self.module, "fp32_names_in_fp16", in_fp32)
+        if not weight.dtype.is_floating_point or re.search(in_fp32, weight.names[0]):
+            return weight
+        weight.dtype = self.dtype
+        # Other libraries' modules look at their layers' weights, and so need them widened.
+        packable = isinstance(layer, Linear) and attribute == "weight" and self.role in ("dit", "expert")
+        if packable and any(piece.quantised for piece in weight.pieces):
+            layer.__class__ = PackedLinear
+            layer.packed = weight = PackedWeight(weight.names, weight.shape, weight.pieces, weight.dtype)
+        return weight
+
+    @property
+    def sizes(self) -> tuple[int, int, list[int]]:
+        """The bytes of the rest, of the vocabulary table, and of each block."""
+        rest, table, *blocks = (unit.nbytes for unit in self._units)
+        return rest, table, blocks
+
+    def _held_units(self) -> list[Unit]:
+        looked_up = self._table is not None and self.placement.mode != "resident"
+        return [unit for number, unit in enumerate(self._units) if number != 1 or not looked_up]
+
+    def stage(self) -> None:
+        """Bring it as near to the device as it stays between uses."""
+        if self.placement.mode in ("resident", "sharded"):
+            self.load()
+        elif self.placement.in_host_memory:
+            with _plain_tensors():
+                for unit in self._held_units():
+                    if unit.host is None:
+                        unit.host = unit.read(buffer_of(unit.nbytes, "cpu", self.placement.pinned))
 
     def load(self) -> Any:
-        if self._module is None:
-            # Weights made in inference mode could never be edited afterwards.
-            with torch.inference_mode(False):
-                module, home = self._build_on_meta(), torch.device("cpu") if self.offloaded else self._device
-                weights.fill(module, self.verify(), home, self._dtype, self._in_fp32)
-            use_fast_linears(module)
-            if home != self._device:
-                stream_to(module, self._device)
-            self._module = module
-        return self._module
+        """The module, ready to run."""
+        if not self._loaded:
+            self.verify()
+            try:
+                with _plain_tensors():
+                    self._load()
+            except BaseException:
+                self.unload()
+                raise
+            self._loaded = True
+        return self.module
+
+    def _load(self) -> None:
+        mode, (_, table, *units) = self.placement.mode, self._units
+        blocks = list(zip(self._blocks.values(), units, strict=True)) if mode in ("layerwise", "sharded") else []
+        for unit in self._held_units()[: -len(blocks) or None]:
+            unit.bind(unit.fill(buffer_of(unit.nbytes, self.device)))
+        if table not in self._held_units():
+            look_up_in_file(self._table, table.weights[0], self.device)
+        for layer in self.module.modules():
+            for name in layer._non_persistent_buffers_set:
+                if (computed := layer._buffers.get(name)) is not None:
+                    layer._buffers[name] = computed.to(self.device)
+        if blocks and mode == "layerwise":
+            self._streamer = Streamer(blocks, self.device)
+        elif blocks:
+            sharding.shard(self.module, blocks, self.placement.mesh, self.device)
+
+    def set_deltas(self, deltas: Mapping[str, list[Delta]]) -> None:
+        """Weights are always the checkpoint's plus these, so taking one away restores every bit."""
+        self.verify()
+        self.set_aside()
+        changed = {w for unit in self._units for w in unit.weights if w.deltas or w.names[0] in deltas}
+        for weight in changed:
+            weight.deltas = deltas.get(weight.names[0], [])
+        changed = {weight for weight in changed if not isinstance(weight, PackedWeight)}
+        try:
+            with _plain_tensors():
+                if self._loaded and self.placement.mode == "sharded":
+                    sharding.read(
+                        self.module, [w for u in self._units[2:] for w in u.weights if w in changed], self.device
+                    )
+                for unit in self._units:
+                    for copy in (unit.host, unit.buffer):
+                        if copy is not None:
+                            unit.read(copy, changed)
+        except BaseException:
+            self.release()  # Half-changed weights must never run.
+            raise
 
     def set_aside(self) -> None:
-        """After a use. When the device is the CPU, the only place to offload to is the checkpoint."""
-        if self.offloaded and self._device.type == "cpu":
-            self.release()
+        """After a use."""
+        if self.placement.mode in ("whole", "layerwise"):
+            self.unload()
 
-    @contextlib.contextmanager
-    def parked(self) -> Iterator[None]:
-        """Lend its device memory to something else for a while."""
-        module = self.load().cpu()
-        try:
-            yield
-        finally:
-            module.to(self._device)
+    def unload(self) -> None:
+        """Free its device memory. The next use loads it again."""
+        if self._streamer is not None:
+            self._streamer.close()
+        if self.placement.mode == "sharded" and sharding.is_sharded(self.module):
+            sharding.free(self.module)
+            units = self._units[:2]
+        else:
+            units = self._units
+        if self._loaded and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # A copy from its host memory may still be on its way.
+        self._streamer, self._loaded = None, False
+        for unit in units:
+            unit.bind(None)
 
     def release(self) -> None:
-        if self._module is not None:
-            self._module = None
-            gc.collect()
-            if self._device.type == "cuda":
-                torch.cuda.empty_cache()
+        """Free its host memory too."""
+        self.unload()
+        for unit in self._units:
+            unit.host = None
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    return (name[: dot.end()] for dot in re.finditer(r"\.", name))
+
+
+def _vocabulary(module: Any) -> Any:
+    return max((m for m in module.modules() if type(m) is nn.Embedding), key=lambda m: m.num_embeddings, default=None)
+
+
+@contextlib.contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """Tensors made in inference mode could never be edited afterwards."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

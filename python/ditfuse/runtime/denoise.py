@@ -1,22 +1,26 @@
-"""The one denoising loop, and the scheduler that it follows."""
+"""The one denoising loop, and the schedulers that it follows."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, RunError, first_line
+from ..errors import InputError, first_line
 
-# (latents, timestep) -> the model's guided prediction
-Predictor = Callable[[Tensor, Tensor], Tensor]
+# (latents, timestep) -> the model's prediction
+Predictor = Callable[[Tensor, float], Tensor]
 # (steps done, steps in all, latents); called with 0 for the starting noise, then after every step.
 StepCallback = Callable[[int, int, Tensor], None]
 
 
-def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None, device: torch.device) -> Any:
-    """A new one for each sample, because schedulers remember past steps."""
+def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None, mu: float | None = None) -> Any:
+    """A new one for each sample, because schedulers remember past steps.
+
+    The picture models give `mu`, the logarithm of the shift for their size, and space their sigmas evenly.
+    """
     import diffusers
 
     name = str(config.get("_class_name"))
@@ -25,44 +29,61 @@ def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None,
         raise InputError(f"the checkpoint's scheduler, {name}, is not one that diffusers has")
     if flow_shift is not None:
         key = "flow_shift" if config.get("use_flow_sigmas") else "shift"
-        if key not in inspect.signature(kind).parameters or config.get("use_dynamic_shifting"):
+        if key not in inspect.signature(kind).parameters:
             raise InputError(f"flow_shift (--flow-shift) has no effect on this checkpoint's {name}")
-        config = {**config, key: flow_shift}
+        config = {**config, key: flow_shift} | ({"use_dynamic_shifting": False} if mu is not None else {})
     try:
         scheduler = kind.from_config(config)
-        scheduler.set_timesteps(steps, device=device)
+        with np.errstate(all="ignore"):
+            if mu is None:
+                scheduler.set_timesteps(steps, device="cpu")
+            else:
+                scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=mu, device="cpu")
         scheduler.set_begin_index(0)
     except Exception as error:  # Each scheduler has its own way to reject a config.
         raise InputError(f"the checkpoint's {name} cannot be set up: {first_line(error)}") from None
+    if not scheduler.timesteps.isfinite().all():
+        raise InputError(f"the checkpoint's {name} has no schedule of {steps} step(s); use more")
     return scheduler
 
 
+def shift_for_size(config: dict[str, Any], tokens: int) -> float:
+    """mu, on the line through the scheduler's two points."""
+    small, large = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    return low + (high - low) * (tokens - small) / (large - small)
+
+
+class Renoising:
+    """The sampler of few-step (DMD) models: predict the clean sample, then add fresh noise for the next timestep."""
+
+    def __init__(self, timesteps: Sequence[float]) -> None:
+        self.config: dict[str, Any] = {}
+        self.timesteps, self._following = torch.tensor(timesteps, device="cpu"), iter([*timesteps[1:], 0.0])
+
+    def step(
+        self, velocity: Tensor, timestep: Tensor, latents: Tensor, generator: torch.Generator, return_dict: bool
+    ) -> tuple[Tensor]:
+        clean, sigma = latents - float(timestep) / 1000 * velocity, next(self._following) / 1000
+        return (clean.lerp(noise(latents.shape, generator, latents.device), sigma) if sigma else clean,)
+
+
+def noise(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
 def denoise(
-    predict: Predictor, scheduler: Any, shape: tuple[int, ...], seed: int, on_step: StepCallback | None
+    predict: Predictor, scheduler: Any, latents: Tensor, generator: torch.Generator, on_step: StepCallback
 ) -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(seed)
-    latents = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(scheduler.timesteps.device)
     seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     total = len(scheduler.timesteps)
-    if on_step:
-        on_step(0, total, latents)
+    on_step(0, total, latents)
     for step, timestep in enumerate(scheduler.timesteps, 1):
-        latents = scheduler.step(predict(latents, timestep), timestep, latents, return_dict=False, **seeded)[0]
-        if not latents.isfinite().all():
-            raise RunError(
-                f"the latents stopped being finite at step {step} of {total}: "
-                "a weight is damaged, or the precision is too narrow (fp16 overflows where bf16 does not)"
-            )
-        if on_step:
-            on_step(step, total, latents)
+        latents = scheduler.step(predict(latents, float(timestep)), timestep, latents, return_dict=False, **seeded)[0]
+        on_step(step, total, latents)
     return latents
 
 
-def guided(conditional: Predictor, unconditional: Predictor, scale: float) -> Predictor:
+def extrapolated(towards: Tensor, away: Tensor, scale: float) -> Tensor:
     """Classifier-free guidance."""
-
-    def predict(latents: Tensor, timestep: Tensor) -> Tensor:
-        towards, away = conditional(latents, timestep), unconditional(latents, timestep)
-        return away + scale * (towards - away)
-
-    return predict
+    return away + scale * (towards - away)

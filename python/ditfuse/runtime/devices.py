@@ -1,12 +1,13 @@
 """Choosing a device, and measuring time and memory on it."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ..errors import InputError
@@ -14,16 +15,27 @@ from ..errors import InputError
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, local_rank: int | None = None) -> torch.device:
+    """A rank takes the GPU of its own number. No GPU is initialised here."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name in (None, "auto"):
         name = "cuda" if gpus else "cpu"
     present = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
     if name == "cuda" and gpus:
-        return torch.device("cuda", torch.cuda.current_device())
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        name = f"cuda:{current if local_rank is None else local_rank}"
     if name not in present:
         raise InputError(f"device (--device) is {name!r}; PyTorch sees only {', '.join(present)} here")
     return torch.device(name)
+
+
+def check_gpu_count(name: str | None, ranks: int) -> None:
+    if name not in (None, "auto", "cpu", "cuda"):
+        raise InputError(
+            "each rank takes its own GPU, so give --device cuda, and choose them with CUDA_VISIBLE_DEVICES"
+        )
+    if name != "cpu" and ranks > (gpus := torch.cuda.device_count()):
+        raise InputError(f"{ranks} ranks need as many GPUs, and PyTorch sees {gpus}; --device cpu runs them on the CPU")
 
 
 @contextlib.contextmanager
@@ -41,21 +53,40 @@ def without_tf32() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def timed(timings: dict[str, float], stage: str, device: torch.device) -> Iterator[None]:
+def timed(timings: dict[str, float], stage: str, device: torch.device | None = None) -> Iterator[None]:
     started = time.perf_counter()
     with torch.profiler.record_function(stage):
         yield
-        if device.type == "cuda":
+        if device and device.type == "cuda":
             torch.cuda.synchronize(device)
-    timings[stage] = time.perf_counter() - started
+    timings[stage] = timings.get(stage, 0.0) + time.perf_counter() - started
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
 
 
-def host_memory_bytes() -> int | None:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+def check_frames_fit(needed: int) -> None:
+    if needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"the frames alone need {needed >> 30} GiB, and this machine has {memory >> 30}; "
+            "ask for fewer, or stream them or save them as .mp4"
+        )
+
+
+def free_host_bytes() -> int:
+    """Within the container's limit, where there is one."""
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        # Cached files count towards that limit, but make way.
+        held = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(held["anon"]) - int(held["shmem"]))
+    return free
+
+
+def free_device_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def peak_memory_mib(device: torch.device) -> dict[str, int]:

@@ -4,8 +4,10 @@ The command line's --help reads this, so it must not import torch.
 """
 
 import dataclasses
+import itertools
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from ..errors import InputError, suggestion
 from .unsupported import UNSUPPORTED
 
 MAX_TEXT = 100_000
+MAX_SIDE = 8192
 MAX_SEED = 2**63 - 1
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -71,6 +74,16 @@ def choice(*names: str, **synonyms: str) -> Parser:
     return parse
 
 
+def several(parse: Parser) -> Parser:
+    """One value or a list of them. On the command line, they follow the flag, or it is repeated."""
+
+    def parse_each(value: Any) -> tuple[Any, ...]:
+        return tuple(map(parse, value if isinstance(value, (list, tuple)) else [value]))
+
+    parse_each.takes_list = True  # type: ignore[attr-defined]
+    return parse_each
+
+
 def option(parse: Parser, help: str, default: Any = None) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "help": help})
 
@@ -78,25 +91,94 @@ def option(parse: Parser, help: str, default: Any = None) -> Any:
 _precision = choice("bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", float32="fp32")
 
 
-def _one_precision(value: Any) -> str:
-    """SGLang takes a list, with an entry for each text encoder."""
-    return _precision(value[0] if isinstance(value, (list, tuple)) and len(value) == 1 else value)
+_count = number(1, 4096, whole=True)
+
+
+def _memory(value: Any) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b)?|(b))?", str(value).strip().lower())
+    if not found or isinstance(value, bool) or not 0 < float(found[1]) < 2**63:
+        raise ValueError("an amount such as 12GB or 500MiB")
+    amount, unit = float(found[1]), found[2] or ("g" if float(found[1]) <= 4096 and not found[4] else " ")
+    return max(int(amount * (1000 if found[3] == "b" else 1024) ** " kmgt".index(unit)), 1)
+
+
+def _picture(value: Any) -> Any:
+    value = value[0] if isinstance(value, (list, tuple)) and len(value) == 1 else value
+    try:
+        return value if type(value).__module__.startswith("PIL.") else nonblank(value)
+    except ValueError:
+        raise ValueError("one path, http(s) URL or PIL image") from None
+
+
+def _timesteps(value: Any) -> tuple[float, ...]:
+    steps = several(number(1, 1000))(value.strip("[] ").split(",") if isinstance(value, str) else value)
+    if len(steps) > 1000 or any(later >= earlier for earlier, later in itertools.pairwise(steps)):
+        raise ValueError("falling timesteps, such as 1000,757,522")
+    return steps
+
+
+def _switch_or_factor(value: Any) -> float:
+    return float(_TRUTH[str(value).lower()]) if str(value).lower() in _TRUTH else number(0, 100)(value)
 
 
 @dataclass(frozen=True)
-class EngineOptions:
-    """Model and engine"""
+class FileOptions:
+    """Files that replace or change a part of the model"""
+
+    transformer_path: str | None = option(nonblank, "a .safetensors, .gguf or .pt file, or a folder")
+    transformer_2_path: str | None = option(nonblank, "the same, for the low-noise expert")
+    vae_path: str | None = option(nonblank, "the same, for the VAE")
+    tokenizer_path: str | None = option(nonblank, "Ming: a folder or Hub id, if the model's folder has no tokenizer")
+    lora_path: tuple[str, ...] | None = option(several(nonblank), "LoRA files, here or on the Hub (owner/name/file)")
+    lora_scale: tuple[float, ...] | None = option(several(number(-100, 100)), "default 1; one for all, or for each")
+    lora_target: tuple[str, ...] | None = option(several(nonblank), "all (default), transformer or transformer_2")
+    lora_alpha: tuple[float, ...] | None = option(several(number(0, 1e6)), "for layers whose file has no alpha")
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """Memory (by default, planned from what is free)"""
+
+    max_memory: int | None = option(_memory, "plan for this much on each device, such as 12GB")
+    dit_cpu_offload: bool | None = option(boolean, "keep the DiT off the device except while it samples")
+    dit_layerwise_offload: bool | None = option(boolean, "keep only two of its blocks on the device")
+    text_encoder_cpu_offload: bool | None = option(boolean, "keep it off the device (default: if it is over 1 GiB)")
+    image_encoder_cpu_offload: bool | None = option(boolean, "the same")
+    vae_cpu_offload: bool | None = option(boolean, "keep the VAE off the device except while it runs")
+    pin_cpu_memory: bool = option(boolean, "pin offloaded weights, for faster copies (default true)", True)
+    vae_tiling: bool = option(boolean, "decode in tiles: less memory, slightly different pixels", False)
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """Several GPUs (what is left open is chosen)"""
+
+    num_gpus: int | None = option(_count, "ranks in all; with --device cpu, processes")
+    enable_cfg_parallel: bool | None = option(boolean, "run the two branches of guidance side by side")
+    sp_degree: int | None = option(_count, "ranks that share one sequence: Ulysses x ring")
+    ulysses_degree: int | None = option(_count, "ranks that trade tokens for heads")
+    ring_degree: int | None = option(_count, "ranks that pass keys round a ring")
+    dp_size: int | None = option(_count, "replicas, which take different outputs")
+    use_fsdp_inference: bool = option(boolean, "spread the DiT's weights over the ranks", False)
+    hsdp_replicate_dim: int | None = option(_count, "copies of those weights")
+    hsdp_shard_dim: int | None = option(_count, "ranks that hold each copy")
+    dist_timeout: float = option(number(1, 10**6), "seconds to wait for another rank (default 3600)", 3600)
+    master_port: int | None = option(number(1, 65535, whole=True), "on loopback (default: a free one)")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model and kernels"""
 
     revision: str | None = option(nonblank, "branch, tag or commit of a Hub model")
     model_id: str | None = option(nonblank, "whose defaults to use (default: told from the checkpoint)")
     device: str | None = option(lambda value: nonblank(str(value)), "cpu, cuda or cuda:N (default: a GPU if present)")
     dit_precision: str = option(_precision, "bf16 (default), fp16, or fp32, which the other parts then follow", "bf16")
     vae_precision: str = option(_precision, "fp32 (default), bf16 or fp16", "fp32")
-    text_encoder_precisions: str | None = option(_one_precision, "bf16 (default), fp16 or fp32")
-    text_encoder_cpu_offload: bool | None = option(
-        boolean, "keep the text encoder off the device while sampling (default: if it is over 1 GiB)"
+    text_encoder_precisions: tuple[str, ...] | None = option(
+        several(_precision), "bf16 (default), fp16 or fp32; one for all text encoders, or one for each"
     )
-    vae_tiling: bool = option(boolean, "decode in tiles: less memory, slightly different pixels", False)
+    image_encoder_precision: str = option(_precision, "fp32 (default), bf16 or fp16", "fp32")
     kernel_backend: str | None = option(
         choice("auto", "cuda", "hip", "triton", "cpu", "torch"), "auto (default), cuda, hip, triton, cpu or torch"
     )
@@ -123,19 +205,33 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
+class EngineOptions(ParallelOptions, MemoryOptions, FileOptions, ModelOptions):
+    """Those that are fixed when a pipeline is loaded."""
+
+
+@dataclass(frozen=True)
 class SamplingOptions:
     """Sampling (defaults depend on the model)"""
 
     negative_prompt: str = option(text, "what guidance steers away from")
-    height: int = option(number(1, 8192, whole=True), "in pixels; for Wan a multiple of 16")
-    width: int = option(number(1, 8192, whole=True), "in pixels; for Wan a multiple of 16")
+    height: int = option(number(1, MAX_SIDE, whole=True), "in pixels; for most models a multiple of 16")
+    width: int = option(number(1, MAX_SIDE, whole=True), "the same")
     num_frames: int = option(number(1, 4093, whole=True), "for Wan 1, 5, 9, ...")
     fps: int = option(number(1, 240, whole=True), "playback rate")
     num_inference_steps: int = option(number(1, 1000, whole=True), "denoising steps")
-    guidance_scale: float = option(number(0, 100), "classifier-free guidance; 1 or less turns it off")
+    guidance_scale: float = option(number(0, 100), "as in the model's reference pipeline")
     flow_shift: float | None = option(number(0.01, 100), "overrides the shift in the checkpoint's scheduler")
     seed: int = option(number(0, MAX_SEED, whole=True), "default 42; further outputs of a prompt count up from it", 42)
     num_outputs_per_prompt: int = option(number(1, 1000, whole=True), "default 1", 1)
+    image_path: Any = option(_picture, "the first frame: a file or an http(s) URL")
+    guidance_scale_2: float | None = option(number(0, 100), "Wan2.2: for the low-noise expert")
+    boundary_ratio: float | None = option(number(0, 1), "Wan2.2: that expert takes over below this noise level")
+    dmd_denoising_steps: tuple[float, ...] | None = option(_timesteps, "Wan: a few-step model's, as in 1000,757,522")
+    true_cfg_scale: float | None = option(number(0, 100), "Qwen-Image, FLUX.1: guidance by the negative prompt")
+    embedded_cfg_scale: float | None = option(number(0, 100), "FLUX dev: another name for --guidance-scale")
+    cfg_normalization: float | None = option(_switch_or_factor, "Z-Image: caps the guided norm at this many times")
+    condition_path: str | None = option(nonblank, "Ming: prompts that were encoded before; then no prompt is needed")
+    save_condition_path: str | None = option(nonblank, "Ming: write the encoded prompts to this .safetensors file")
 
 
 Options = TypeVar("Options")

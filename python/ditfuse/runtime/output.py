@@ -1,6 +1,8 @@
 """One generated video or picture."""
 
+import dataclasses
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,24 @@ class Output:
     seed: int | None = None
     timings: dict[str, float] = field(default_factory=dict)  # seconds for each stage
     settings: dict[str, Any] = field(default_factory=dict, repr=False)  # stored in every saved file
+    number: int = 0  # which output of its request this is, or is a chunk of
+    final: bool = True  # False for every chunk of a stream but the last
 
     def save(self, path: str | os.PathLike[str], *, quality: int | None = None) -> Path:
         """Write atomically, in the format that the ending names. quality (0 to 100) is for .mp4, .webp and .jpg."""
         path = Path(path).expanduser()
         media.save(self, path, quality)
         return path
+
+
+def whole_outputs(chunks: Iterable[Output]) -> list[Output]:
+    """A first chunk has the sound, and a last has the times."""
+    waiting: dict[int, list[Output]] = {}
+    outputs = []
+    for chunk in chunks:
+        waiting.setdefault(chunk.number, []).append(chunk)
+        if chunk.final:
+            parts = waiting.pop(chunk.number)
+            ending: dict[str, Any] = {"timings": chunk.timings, "settings": chunk.settings, "final": True}
+            outputs.append(dataclasses.replace(parts[0], **media.joined(parts), **ending))
+    return sorted(outputs, key=lambda output: output.number)

@@ -1,181 +1,223 @@
-"""The runner: checks a request, then takes it through text encoding, denoising and decoding."""
+"""What a user calls."""
 
-import abc
 import contextlib
 import dataclasses
+import gc
+import os
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import ops
 from .._version import __version__
 from ..errors import DitfuseWarning, InputError, RunError, first_line
-from ..io.checkpoint import Checkpoint
-from . import devices
+from ..io import media
+from . import devices, loras, memory
 from .component import Component
-from .denoise import Predictor, StepCallback, denoise, make_scheduler
+from .denoise import StepCallback
+from .family import Family
 from .options import EngineOptions, SamplingOptions, label, nonblank, parse_value, updated
-from .output import Output
+from .output import Output, whole_outputs
+from .parallel import degrees as parallel
+from .parallel.ranks import MeshRanks, launched
+from .parallel.team import Team
+from .request import Request, checked_options
+from .runner import Runner
 
 
-class Request(NamedTuple):
-    """Prompts and options that have passed every check."""
+class Pipeline(Family):
+    """One request runs at a time."""
 
-    prompts: list[str]
-    options: SamplingOptions
-
-
-class Pipeline(abc.ABC):
-    """A family supplies the components, the defaults and the four abstract methods. One request runs at a time."""
-
-    text_encoder: Component
-    dit: Component
-    vae: Component
-    model_id: str
-    defaults: SamplingOptions
-    # For height, width and num_frames: valid values are first, first + step, ...
-    size_rules: dict[str, tuple[int, int]]
-
-    def __init__(self, checkpoint: Checkpoint, engine: EngineOptions) -> None:
-        self.checkpoint, self.engine = checkpoint, engine
-        self.device = devices.choose_device(engine.device)
-        self._scheduler_config = checkpoint.config("scheduler", "scheduler_config.json")
-        self._closed = False
-
-    @abc.abstractmethod
-    def encode(self, prompt: str) -> Any:
-        """One prompt's conditioning."""
-
-    @abc.abstractmethod
-    def latent_shape(self, options: SamplingOptions) -> tuple[int, ...]: ...
-
-    @abc.abstractmethod
-    def predictor(self, positive: Any, negative: Any | None, options: SamplingOptions) -> Predictor:
-        """One step's prediction. Whatever it caches lasts as long as it does."""
-
-    @abc.abstractmethod
-    def decode(self, latents: Tensor, tiled: bool) -> Tensor:
-        """[3, T, H, W] in [-1, 1]."""
+    memory_plan = ""
+    degrees = parallel.Degrees()
+    _team: Team | None = None
+    _closed = _prepared = False
+    _loras: tuple[loras.Choice, ...] = ()
 
     def generate(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Output:
         """One video or picture. `on_step(done, total, latents)` sees each step, and may raise to stop."""
-        return next(self.stream(prompt, on_step=on_step, **options))
+        return self._whole(self._single(prompt, options), on_step)[0]
 
     def generate_many(
         self, prompts: Iterable[str], *, on_step: StepCallback | None = None, **options: Any
     ) -> list[Output]:
         """`num_outputs_per_prompt` outputs for each prompt in turn. Each equals `generate` with its own seed."""
-        return list(self.run(self.check(prompts, **options), on_step))
+        return self._whole(self.check(prompts, **options), on_step)
 
     def stream(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Iterator[Output]:
-        """One video, as its frames are made. A model that denoises all frames together yields once."""
+        """One video, a few frames at a time, as they are decoded."""
+        return self.run(self._single(prompt, options), on_step)
+
+    def decode(self, latents: Tensor | str | os.PathLike[str]) -> Output:
+        """The frames of an output's latents, or of those in a .safetensors file that ditfuse saved."""
+        return self._whole(self.check_latents(latents), None)[0]
+
+    def _single(self, prompt: str, options: dict[str, Any]) -> Request:
         request = self.check([prompt], **options)
         if request.options.num_outputs_per_prompt != 1:
             raise InputError("this makes one output; use generate_many for num_outputs_per_prompt above 1")
-        return self.run(request, on_step)
+        return request
+
+    def _whole(self, request: Request, on_step: StepCallback | None) -> list[Output]:
+        devices.check_frames_fit(request.options.num_frames * request.options.height * request.options.width * 3)
+        return whole_outputs(self.run(request, on_step))
 
     def check(self, prompts: Iterable[str], **given: Any) -> Request:
         """Raise InputError for anything that would be refused later. Needs no weights."""
         listed = [prompts] if isinstance(prompts, str) else prompts
         checked = [parse_value("prompt", nonblank, prompt) for prompt in listed]
-        options = updated(self.defaults, given)
-        for name, (first, step) in self.size_rules.items():
-            value = getattr(options, name)
-            if value < first or (value - first) % step:
-                below = value - (value - first) % step
-                nearest = " or ".join(str(n) for n in (below, below + step) if n >= first)
-                valid = f"{first}, {first + step}, {first + 2 * step}, ..."
-                raise InputError(f"{name} ({label(name)}) is {value}; this model takes {valid} (nearest: {nearest})")
-        needed, memory = options.num_frames * options.height * options.width * 3, devices.host_memory_bytes()
-        if memory and needed > memory:
-            raise InputError(
-                f"the frames alone need {needed >> 30} GiB, and this machine has {memory >> 30}; ask for fewer"
-            )
-        make_scheduler(self._scheduler_config, options.num_inference_steps, options.flow_shift, torch.device("cpu"))
-        if given.get("negative_prompt") and options.guidance_scale <= 1:
-            warnings.warn("the negative prompt has no effect at a guidance scale of 1 or less", DitfuseWarning, 2)
-        return Request(checked, options)
+        options, picture = checked_options(self.defaults, given, self.model_id, self.extras, self.size_rules)
+        options = self.settled(options, [name for name, value in given.items() if value is not None])
+        self.scheduler(options)
+        if given.get("negative_prompt") and not self.is_guided(options):
+            warnings.warn("the negative prompt has no effect while classifier-free guidance is off", DitfuseWarning, 2)
+        return Request(checked, options, picture)
 
-    def prepare(self) -> None:
-        """Check every file, then load the weights that stay in memory."""
-        components = (self.dit, self.vae, self.text_encoder)
-        with self._running("loading"):
-            # A backend that was named but cannot run here should say so now.
-            probe = torch.ones(1, 1, 1, 64, dtype=devices.DTYPES[self.engine.dit_precision], device=self.device)
-            ops.attention(*ops.qk_norm(probe, probe, None, None), probe)
-            for component in components:
+    def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
+        settings: dict[str, Any] = {}
+        if not isinstance(latents, Tensor):
+            latents, settings = media.read_latents(Path(latents).expanduser())
+        usual = self.latent_shape(self.defaults)
+        if latents.ndim != len(usual) or latents.shape[:2] != usual[:2] or not latents.numel():
+            raise InputError(f"the latents are {list(latents.shape)}, and {self.model_id}'s are like {list(usual)}")
+        scale, fps = self.defaults.width // usual[-1], settings.get("fps")
+        size = {"height": latents.shape[-2] * scale, "width": latents.shape[-1] * scale, "fps": fps}
+        options = dataclasses.replace(updated(self.defaults, size), num_frames=self.frame_count(latents))
+        settings = {**settings, "vae_tiling": self.engine.vae_tiling, "vae_precision": self.engine.vae_precision}
+        return Request([str(settings.get("prompt", "latents"))], options, None, latents.float().cpu(), settings)
+
+    def check_engine(self) -> None:
+        """The engine options against this model, once its components are known."""
+        engine, names = self.engine, [component.name for component in self.components]
+        if engine.dit_precision == "fp16" and not self.fp16_works:
+            raise InputError(f"{self.model_id}'s activations overflow fp16; use --dit-precision bf16 or fp32")
+        if engine.transformer_2_path and "transformer_2" not in names:
+            raise InputError(f"transformer_2_path ({label('transformer_2_path')}): {self.model_id} has one transformer")
+        if engine.tokenizer_path and "tokenizer_path" not in self.engine_extras:
+            raise InputError(f"tokenizer_path (--tokenizer-path): {self.model_id} uses the one in its own folder")
+        if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in self.components), 1):
+            raise InputError(f"--text-encoder-precisions has more entries than {self.model_id} has text encoders")
+        if parallel.asks_for_ranks(engine):
+            heads, guided = self.dit.outline.heads, self.is_guided(self.defaults)
+            self.degrees = parallel.choose(engine, launched(), heads, guided, self.ring_works)
+            if not launched():
+                devices.check_gpu_count(engine.device, self.degrees.world)
+        parallel.shard_layout(engine, self.degrees.world)
+
+    def prepare(self, request: Request | None = None, on_plan: Callable[[str], None] | None = None) -> None:
+        """Check every file, plan the memory for `request` or a default one, and load what stays loaded."""
+        engine = self.engine
+        with self.running("loading"):
+            for component in self._needed(request):
                 component.verify()
-            for component in components:
-                if not component.offloaded or self.device.type != "cpu":
-                    component.load()
+            chosen = loras.choices(engine.lora_path, engine.lora_scale, engine.lora_target, engine.lora_alpha)
+            deltas = loras.resolve(chosen, self.components)
+            if self.degrees.world > 1 and not launched():
+                self._team = Team(self.degrees.world, engine.master_port, (self.checkpoint.source, engine))
+                self._team.call("prepare", request, on_report=self._announcing(on_plan))
+            else:
+                for component, changes in deltas.items():
+                    component.set_deltas(changes)
+                self._load(request, self._announcing(on_plan))
+        self._loras, self._prepared = chosen, True
+
+    def _needed(self, request: Request | None) -> list[Component]:
+        if request is None:
+            return self.components
+        return self.needed(request.options) if request.latents is None else [self.vae]
+
+    def _announcing(self, on_plan: Callable[[str], None] | None) -> Callable[[str], None]:
+        def announce(plan: str) -> None:
+            self.memory_plan = plan
+            if on_plan:
+                on_plan(plan)
+
+        return announce
+
+    def _load(self, request: Request | None, announce: Callable[[str], None]) -> None:
+        engine, samples = self.engine, request is None or request.latents is None
+        if self.degrees.world > 1:
+            shards = parallel.shard_layout(engine, self.degrees.world)
+            self.ranks = MeshRanks(self.degrees, shards, self.device, engine.dist_timeout)
+        # A backend that was named but cannot run here should say so now.
+        probe = torch.ones(1, 1, 1, 64, dtype=self.dit.dtype, device=self.device)
+        ops.attention(*ops.qk_norm(probe, probe, None, None), probe)
+        ranks, activations = self.ranks, self.activation_bytes(request.options if request else self.defaults)
+        runs_here = {"dit": True, "expert": True, "vae": ranks.leads_replica}
+        ours = [c for c in self._needed(request) if runs_here.get(c.role, ranks.rank == 0)]
+
+        def plan() -> str:
+            certain = request is not None and samples
+            return memory.plan(ours, engine, activations, certain, ranks.neighbours, ranks.shard_mesh) if ours else ""
+
+        announce(ranks.share(plan)[0])  # Every rank looks at the free memory before any takes some.
+        for component in ours:
+            component.stage()
+
+    @property
+    def loras(self) -> tuple[loras.Choice, ...]:
+        return self._loras
+
+    def set_lora(self, lora_path: Any, lora_scale: Any = None, lora_target: Any = None, lora_alpha: Any = None) -> None:
+        """Replace the LoRAs in use. Each argument is one value or a list. If any is refused, nothing changes."""
+        given = {"lora_path": lora_path, "lora_scale": lora_scale, "lora_target": lora_target, "lora_alpha": lora_alpha}
+        parsed = updated(EngineOptions(), given)
+        chosen = loras.choices(parsed.lora_path, parsed.lora_scale, parsed.lora_target, parsed.lora_alpha)
+        with self.running("setting a LoRA"):
+            deltas = loras.resolve(chosen, self.components)
+            if self._team:
+                self._team.call("set_lora", *(getattr(parsed, name) for name in given))
+            else:
+                self._loras = chosen  # Whatever happens now, the next load is of these.
+                with contextlib.ExitStack() as all_of_them:
+                    for component, changes in deltas.items():
+                        all_of_them.callback(component.set_deltas, changes)
+        self._loras = chosen
+
+    def remove_lora(self) -> None:
+        """Restore the checkpoint's weights, bit for bit."""
+        self.set_lora(None)
 
     def run(self, request: Request, on_step: StepCallback | None = None) -> Iterator[Output]:
-        """Yield each output as it is finished."""
-        options, timings = request.options, dict[str, float]()
-        negatives = [options.negative_prompt] if options.guidance_scale > 1 else []
-        # All text comes first, so that the encoder can leave before any sampling.
-        with self._running("encoding text"), devices.timed(timings, "text_encoder", self.device):
-            try:
-                encoded = {text: self.encode(text) for text in dict.fromkeys(request.prompts + negatives)}
-            finally:
-                self.text_encoder.set_aside()
-        negative = encoded[negatives[0]] if negatives else None
-        for prompt in request.prompts:
-            predict = None
-            for seed in range(options.seed, options.seed + options.num_outputs_per_prompt):
-                with self._running("denoising"), devices.timed(timings, "denoising", self.device):
-                    predict = predict or self.predictor(encoded[prompt], negative, options)
-                    steps, shape = options.num_inference_steps, self.latent_shape(options)
-                    scheduler = make_scheduler(self._scheduler_config, steps, options.flow_shift, self.device)
-                    latents = denoise(predict, scheduler, shape, seed, on_step)
-                with self._running("decoding"), devices.timed(timings, "decoding", self.device):
-                    frames = self._frames(latents)
-                settings = self._settings(prompt, dataclasses.replace(options, seed=seed), scheduler)
-                yield Output(frames, options.fps, None, None, latents.cpu(), seed, timings, settings)
-                timings = {"text_encoder": 0.0}
+        """Each output in chunks, which say whose they are. With --dp-size, several outputs' chunks are interleaved."""
+        if self._closed or not self._prepared:
+            raise InputError("this pipeline has been closed" if self._closed else "call prepare() first")
+        return self._team.run(request, on_step) if self._team else Runner(self, request, on_step).chunks()
 
-    def _decode_in_the_memory_left(self, latents: Tensor) -> Tensor:
-        """Sampling is already paid for, so running out of memory costs first time, then exactness."""
+    def settings(self, prompt: str, options: SamplingOptions) -> dict[str, Any]:
+        sampling = {**vars(options), **vars(self.engine)}
+        for name in ("num_outputs_per_prompt", "lora_path", "lora_scale", "lora_target", "lora_alpha"):
+            del sampling[name]
+        config = self.scheduler(options).config
+        if not config.get("use_dynamic_shifting"):
+            sampling["flow_shift"] = config.get("flow_shift", config.get("shift"))
+        sampling |= {"model_id": self.model_id, "device": str(self.device), "loras": [c._asdict() for c in self._loras]}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        return {"ditfuse": __version__, "model_path": self.checkpoint.source, "prompt": prompt, **given}
 
-        def attempt() -> Tensor | None:
-            try:
-                return self.decode(latents, self.engine.vae_tiling)
-            except (RuntimeError, MemoryError) as error:
-                if not devices.is_out_of_memory(error):
-                    raise
-            return None  # Leaving the handler frees what its traceback held.
+    def unload_all_but(self, kept: Component) -> None:
+        for component in self.components:
+            if component is not kept:
+                component.unload()
+        gc.collect()
+        memory.return_cached_memory(self.device)
 
-        if (video := attempt()) is not None:
-            return video
-        with self.dit.parked():
-            if (video := attempt()) is not None:
-                return video.cpu()
-            message = "decoding ran out of memory, so it is done in tiles, which changes the pixels slightly"
-            warnings.warn(message, DitfuseWarning, 2)
-            return self.decode(latents, True).cpu()
+    def peak_memory_mib(self) -> dict[str, int]:
+        """The most that any one rank has held so far."""
+        peaks = self._team.call("peak_memory_mib") if self._team else [devices.peak_memory_mib(self.device)]
+        return {place: max(peak[place] for peak in peaks) for place in peaks[0]}
 
-    def _frames(self, latents: Tensor) -> np.ndarray:
-        video = self._decode_in_the_memory_left(latents)
-        if video.isnan().any():
-            raise RunError(
-                "the VAE turned finite latents into NaN: a weight is damaged, or its precision is too narrow"
-            )
-        levels = video.float().mul(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
-        return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
-
-    def _settings(self, prompt: str, options: SamplingOptions, scheduler: Any) -> dict[str, Any]:
-        sampling = dataclasses.asdict(options)
-        del sampling["num_outputs_per_prompt"]
-        sampling["flow_shift"] = scheduler.config.get("flow_shift", scheduler.config.get("shift"))
-        engine = {**dataclasses.asdict(self.engine), "model_id": self.model_id, "device": str(self.device)}
-        return {"ditfuse": __version__, "model_path": self.checkpoint.source, "prompt": prompt, **sampling, **engine}
+    @property
+    def alive(self) -> bool:
+        """False once it is closed, or a rank has died."""
+        return not self._closed and (self._team is None or self._team.alive)
 
     @contextlib.contextmanager
-    def _running(self, activity: str) -> Iterator[None]:
+    def running(self, activity: str) -> Iterator[None]:
         if self._closed:
             raise InputError("this pipeline has been closed")
         exact = devices.without_tf32() if self.engine.dit_precision == "fp32" else contextlib.nullcontext()
@@ -183,18 +225,24 @@ class Pipeline(abc.ABC):
         attention = self.engine.attention_backend or ("auto" if self.engine.kernel_backend in ("cuda", "hip") else None)
         backends = ops.use_backend(self.engine.kernel_backend, attention=attention)
         try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), exact, backends:
-                yield
+            with torch.no_grad(), torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):  # noqa: SIM117
+                with exact, backends:
+                    yield
         except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
+            if isinstance(error, RunError) or not devices.is_out_of_memory(error):
                 raise
-            raise RunError(f"out of memory while {activity}; try a smaller size ({first_line(error)})") from None
+            activity = {"text_encoder": "encoding text", "image_encoder": "encoding the image"}.get(activity, activity)
+            hint = "try a smaller size, or a lower --max-memory so that more is offloaded"
+            raise RunError(f"out of memory while {activity}; {hint} ({first_line(error)})") from None
 
     def close(self) -> None:
-        """Free the weights. The pipeline cannot be used again."""
+        """Free the weights and end the ranks. The pipeline cannot be used again."""
         self._closed = True
-        for component in (self.text_encoder, self.dit, self.vae):
+        if self._team:
+            self._team.close()
+        for component in self.components:
             component.release()
+        memory.return_cached_memory(self.device)
 
     def __enter__(self) -> "Pipeline":
         return self

@@ -1,0 +1,187 @@
+"""Tensors as files store them: safetensors, GGUF and pickles. Headers are read at once, values when asked for."""
+
+import dataclasses
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from ..errors import InputError, RunError, first_line
+from . import gguf_files
+
+PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
+FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", ".sft", ".gguf", *PICKLES)
+# Where trainers put the weights in a pickle, by preference.
+_CONTAINERS = ("generator", "generator_lora", "state_dict", "model", "module")
+_WEIGHT_SCALES = (".scale_weight", ".weight_scale")
+# These describe how to quantise activations. We widen the weights instead, and so have no use for them.
+_ACTIVATION_NOTES = (".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
+# Small enough to stay in the processor's cache between reading and converting.
+_CHUNK_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    file: Path
+    shape: tuple[int, ...]
+    kind: str = "F32"  # a safetensors dtype, or a GGUF block type
+    offset: int = 0
+    nbytes: int = 0
+    stamp: tuple[int, int] | None = None  # the file's size and time when its header was read
+    scale: Tensor | None = None  # fp32 [1|rows, 1]
+    unpickled: Tensor | None = None  # its bytes, where the file has no offsets that we know
+
+    @property
+    def readable(self) -> bool:
+        return self.kind in PLAIN or self.kind in FP8 or self.kind.startswith(gguf_files.PREFIX)
+
+    @property
+    def quantised(self) -> bool:
+        return self.kind not in PLAIN or self.scale is not None
+
+    def rows(self, start: int, count: int) -> "Stored":
+        size = self.nbytes // self.shape[0]
+        scale = self.scale if self.scale is None or len(self.scale) == 1 else self.scale[start : start + count]
+        shape, offset = (count, *self.shape[1:]), self.offset + start * size
+        return dataclasses.replace(self, shape=shape, offset=offset, nbytes=count * size, scale=scale)
+
+    def read_bytes(self, target: Tensor, skip: int = 0) -> Tensor:
+        """Fill flat uint8 `target`. Reading, unlike mapping, leaves no pages of the file in this process."""
+        if self.unpickled is not None:
+            return target.copy_(self.unpickled[self.offset + skip :][: len(target)])
+        if target.device != torch.device("cpu"):
+            return target.copy_(self.read_bytes(_host_bytes(len(target)), skip))
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.offset + skip)
+                if _stamp(file.fileno()) == self.stamp and file.readinto(target.numpy().data) == len(target):
+                    return target
+        except OSError as error:
+            raise RunError(f"{self.file} can no longer be read ({error.strerror}); load the model again") from None
+        raise RunError(f"{self.file} has changed since it was opened; load the model again")
+
+    def widened(self, raw: Tensor) -> Tensor:
+        """The values of these bytes, on their device."""
+        if self.kind.startswith(gguf_files.PREFIX):
+            return gguf_files.widened(raw, self.kind).view(self.shape)
+        values = raw.view(PLAIN.get(self.kind) or FP8[self.kind])
+        if self.scale is None:
+            return values.view(self.shape)
+        return (values.float().view(self.shape[0], -1) * self.scale.to(raw.device, non_blocking=True)).view(self.shape)
+
+    def read(self) -> Tensor:
+        return self.widened(self.read_bytes(_host_bytes(self.nbytes)))
+
+    def read_into(self, target: Tensor) -> None:
+        """`target` is contiguous, with as many elements, of any dtype and on any device."""
+        flat = target.view(-1)
+        if self.quantised:
+            flat.copy_(self.read().view(-1))
+        elif target.dtype == PLAIN[self.kind] and target.device == torch.device("cpu"):
+            self.read_bytes(flat.view(torch.uint8))
+        else:
+            staging, size = _host_bytes(min(self.nbytes, _CHUNK_BYTES)), PLAIN[self.kind].itemsize
+            for start in range(0, self.nbytes, _CHUNK_BYTES):
+                chunk = self.read_bytes(staging[: self.nbytes - start], start).view(PLAIN[self.kind])
+                flat[start // size :][: len(chunk)].copy_(chunk)
+
+
+def _host_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def _stamp(file: Path | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
+def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file} is missing; download it again")
+        suffix = file.suffix.lower()
+        reader = _gguf if suffix == ".gguf" else _pickle if suffix in PICKLES else _safetensors
+        for name, tensor in reader(file).items():
+            if name in stored:
+                raise InputError(f"{name} is in both {stored[name].file} and {file}")
+            stored[name] = tensor
+    return _with_scales_attached(stored)
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    return {} if file.suffix.lower() in (".gguf", *PICKLES) else _header(file)[0].get("__metadata__") or {}
+
+
+def _header(file: Path) -> tuple[dict[str, Any], int]:
+    """And where the values begin. The library checks the header, but does not show its offsets."""
+    try:
+        with safetensors.safe_open(file, "pt"), file.open("rb") as opened:
+            length = int.from_bytes(opened.read(8), "little")
+            return json.loads(opened.read(length)), 8 + length
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{file} is cut off or damaged ({first_line(error)}); download it again") from None
+
+
+def _safetensors(file: Path) -> dict[str, Stored]:
+    (header, base), stamp, stored = _header(file), _stamp(file), {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            stored[name] = Stored(file, tuple(entry["shape"]), entry["dtype"], base + start, end - start, stamp)
+    return stored
+
+
+def _gguf(file: Path) -> dict[str, Stored]:
+    stamp = _stamp(file)
+    return {name: Stored(file, *entry, stamp) for name, entry in gguf_files.read_header(file).items()}
+
+
+def _pickle(file: Path) -> dict[str, Stored]:
+    try:
+        content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # Unpickling can raise anything.
+        reason = "it holds more than tensors, and no code is run" if "GLOBAL" in str(error) else "it is damaged"
+        raise InputError(f"{file} cannot be loaded: {reason} ({type(error).__name__})") from None
+    if isinstance(content, dict):
+        content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), dict)), content)
+    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise InputError(f"{file} holds no tensors at its top level, or under {', '.join(_CONTAINERS)}")
+    kinds, stored = {dtype: kind for kind, dtype in (PLAIN | FP8).items()}, {}
+    for name, value in content.items():
+        if isinstance(value, (Tensor, int, float)) and (isinstance(value, Tensor) or str(name).endswith(".alpha")):
+            tensor = torch.as_tensor(value).detach()
+            kind, raw = kinds.get(tensor.dtype, str(tensor.dtype)), tensor.contiguous().view(-1).view(torch.uint8)
+            stored[str(name)] = Stored(file, tuple(tensor.shape), kind, nbytes=len(raw), unpickled=raw)
+    return stored
+
+
+def _with_scales_attached(stored: dict[str, Stored]) -> dict[str, Stored]:
+    kept = {name: tensor for name, tensor in stored.items() if not name.endswith(_ACTIVATION_NOTES)}
+    for name in [name for name in kept if name.endswith(_WEIGHT_SCALES)]:
+        owner = name.rpartition(".")[0] + ".weight"
+        if owner in kept and kept[owner].readable:
+            scale, weight = kept.pop(name), kept[owner]
+            if weight.scale is not None:
+                raise InputError(f"{owner} in {weight.file} has two scales")
+            if scale.kind not in PLAIN or not (math.prod(scale.shape) == 1 or _one_a_row(scale, weight)):
+                raise InputError(
+                    f"{name} in {scale.file} is {scale.kind} {list(scale.shape)}; "
+                    "only one scale for a tensor, or one for each row, is supported"
+                )
+            kept[owner] = dataclasses.replace(weight, scale=scale.read().float().view(-1, 1))
+    return kept
+
+
+def _one_a_row(scale: Stored, weight: Stored) -> bool:
+    return scale.shape[0] == math.prod(scale.shape) == weight.shape[0]

@@ -1,0 +1,54 @@
+"""Linear layers whose weights stay quantised in memory, and are widened for each product."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..io.weights import Weight
+from ..models.layers import Linear
+
+
+@dataclass(eq=False)
+class PackedWeight(Weight):
+    """Held as its pieces' bytes, side by side, so it travels like any other tensor."""
+
+    def __post_init__(self) -> None:
+        # Pieces may differ in type, and each must start where its type can be viewed.
+        self._starts = [0, *itertools.accumulate(-(-piece.nbytes // 64) * 64 for piece in self.pieces)]
+
+    @property
+    def nbytes(self) -> int:
+        return self._starts[-1]
+
+    def view(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def _split_bytes(self, raw: Tensor) -> list[Tensor]:
+        return [raw[start:][: piece.nbytes] for start, piece in zip(self._starts, self.pieces, strict=False)]
+
+    def read_into(self, target: Tensor, device: torch.device) -> None:
+        for piece, part in zip(self.pieces, self._split_bytes(target), strict=True):
+            piece.read_bytes(part)
+
+    def widened(self, raw: Tensor) -> Tensor:
+        values = torch.empty(self.shape, dtype=torch.float32 if self.deltas else self.dtype, device=raw.device)
+        for piece, source, target in zip(self.pieces, self._split_bytes(raw), self.split(values), strict=True):
+            target.copy_(piece.widened(source).view(-1))
+        if self.deltas and self.deltas[0].up.device != raw.device:  # They are needed at every step.
+            self.deltas = [
+                d._replace(up=d.up.to(raw.device), down=None if d.down is None else d.down.to(raw.device))
+                for d in self.deltas
+            ]
+        for delta in self.deltas:
+            delta.add_to(values)
+        return values.to(self.dtype)
+
+
+class PackedLinear(Linear):
+    packed: PackedWeight
+
+    def forward(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+        return ops.linear(input, self.packed.widened(self.weight), self.bias, out=out)

@@ -1,0 +1,46 @@
+"""Spreads a DiT's blocks over ranks with torch's FSDP2. No rank ever holds more than one whole tensor to load them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...io.weights import Weight
+from ..placement import Unit, buffer_of
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "shards")
+
+
+def shard(module: Any, blocks: Sequence[tuple[nn.Module, Unit]], mesh: Any, device: torch.device) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    if not is_sharded(module):
+        rest = set(module.parameters()).difference(*(block.parameters() for block, _ in blocks))
+        sharded = [fully_shard(block, mesh=mesh, reshard_after_forward=True) for block, _ in blocks]
+        # The root holds nothing, but gives the blocks one set of streams, so each can fetch the next.
+        fully_shard(module, mesh=mesh, ignored_params=rest)
+        for block, following in itertools.pairwise(sharded):
+            block.set_modules_to_forward_prefetch([following])
+        module.shards = [block for block, _ in blocks]
+    for block in module.shards:
+        block.to_empty(device=device)
+    read(module, (weight for _, unit in blocks for weight in unit.weights), device)
+
+
+def read(module: nn.Module, weights: Iterable[Weight], device: torch.device) -> None:
+    for weight in weights:
+        spread: Any = module.get_parameter(weight.names[0])
+        whole, mesh = weight.view(buffer_of(weight.nbytes, device)), spread.device_mesh
+        weight.read_into(whole, device)
+        local, rows = spread.to_local(), -(-len(whole) // mesh.size(-1))
+        local.copy_(whole[rows * mesh.get_local_rank(mesh.ndim - 1) :][: len(local)])
+
+
+def free(module: Any) -> None:
+    for block in module.shards:
+        block.reshard()
+        block.to_empty(device="meta")

@@ -1,0 +1,116 @@
+"""Decoding a frame at a time, in tiles, and out of memory."""
+
+import shlex
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
+from safetensors.torch import load_file, save_file
+
+import ditfuse
+from ditfuse import DitfuseWarning, InputError, RunError
+from ditfuse.cli import main
+from ditfuse.runtime import decoding
+
+WIDE = {"height": 32, "width": 272, "num_frames": 9, "num_inference_steps": 1}
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("tried to allocate 9 GiB")
+
+
+@pytest.mark.parametrize(("name", "shape"), [("wan2.1-t2v", (16, 2, 6, 70)), ("wan2.2-ti2v", (48, 2, 19, 3))])
+def test_tiles_that_do_not_divide_the_latents(tiny, name, shape):
+    latents = torch.randn(1, *shape)
+    whole, tiled = (ditfuse.load(tiny(name), vae_tiling=tiling).decode(latents).frames for tiling in (False, True))
+    assert tiled.shape == whole.shape and not np.array_equal(tiled, whole)
+    # A random VAE's attention sees less in a tile. A tile that was out of place would be no nearer than chance.
+    distance, chance = (np.abs(whole.astype(int) - other).mean() for other in (tiled, np.roll(whole, (16, 16), (1, 2))))
+    assert distance < chance / 4
+
+
+def test_tiles_of_a_vae_that_looks_at_no_neighbours_change_nothing(tiny):
+    vae, latents = ditfuse.load(tiny("z-image")).vae.load(), torch.randn(1, 16, 70, 131)
+    vae.decoder.forward = lambda z: torch.nn.functional.interpolate(z[:, :3] / 3, scale_factor=8)
+    whole, tiled = (next(decoding.Decoder(tiling).frames(vae, latents)).astype(int) for tiling in (False, True))
+    assert np.abs(whole - tiled).max() <= 1 and (whole != tiled).mean() < 1e-3
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@torch.no_grad()
+def test_latents_may_come_in_parts(tiny, tiled):
+    vae, latents = ditfuse.load(tiny("wan2.2-ti2v")).vae.load(), torch.randn(1, 48, 3, 2, 18)
+    whole, decoder = np.concatenate(list(decoding.Decoder(tiled).frames(vae, latents))), decoding.Decoder(tiled)
+    parts = [*decoder.frames(vae, latents[:, :, :2], final=False), *decoder.frames(vae, latents[:, :, 2:])]
+    assert np.array_equal(np.concatenate(parts), whole)
+
+
+def test_the_command_line_holds_few_frames_at_any_length(tiny_wan, tmp_path, monkeypatch):
+    levels, chunks, alive = decoding._levels, [], []
+
+    def counted(pixels):
+        alive.append(sum(chunk() is not None for chunk in chunks))
+        chunks.append(weakref.ref(frames := levels(pixels)))
+        return frames
+
+    monkeypatch.setattr(decoding, "_levels", counted)
+    flags = "--prompt cat --height 16 --width 16 --num-frames 41 --num-inference-steps 1".split()  # noqa: SIM905
+    assert main(["generate", "--model-path", str(tiny_wan), *flags, "--output-path", str(tmp_path)]) == 0
+    assert len(alive) == 11 and max(alive) <= 3
+
+
+def test_out_of_memory_costs_time_then_exactness(tiny_wan):
+    pipeline, calls = ditfuse.load(tiny_wan), []
+    whole, decoder = pipeline.generate("cat", **WIDE), pipeline.vae.load().decoder
+    with pytest.raises(RunError, match=r"out of memory while denoising.*9 GiB"):
+        pipeline.generate("cat", on_step=out_of_memory, **WIDE)
+
+    def fail_on_the_second_frame(*_):
+        calls.append(pipeline.dit.module.proj_out.weight.is_meta)
+        if len(calls) == 2:
+            out_of_memory()
+
+    hook = decoder.register_forward_pre_hook(fail_on_the_second_frame)
+    assert np.array_equal(pipeline.generate("cat", **WIDE).frames, whole.frames)
+    assert calls == [False, False, True, True, True]
+    hook.remove()
+    decoder.register_forward_pre_hook(lambda _, inputs: out_of_memory() if inputs[0].shape[-1] > 32 else None)
+    with pytest.warns(DitfuseWarning, match="in tiles"):
+        tiled = pipeline.generate("cat", **WIDE)
+    assert tiled.frames.shape == whole.frames.shape and tiled.settings["vae_tiling"]
+    assert torch.equal(tiled.latents, whole.latents)
+
+
+def test_if_tiles_fail_too_the_latents_are_saved_with_a_command_that_works(tiny_wan, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    options = {**WIDE, "width": 32, "fps": 7}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    with monkeypatch.context() as failing:
+        failing.setattr(WanDecoder3d, "forward", lambda *_, **__: out_of_memory())
+        assert main(["generate", "--model-path", str(tiny_wan), "--prompt", "cat", *flags]) == 1
+        with pytest.raises(ditfuse.DecodingError, match=r"pipe\.decode") as caught, pytest.warns(DitfuseWarning):
+            ditfuse.load(tiny_wan).generate("cat", **options)
+    (saved,) = (tmp_path / "outputs").iterdir()
+    command = shlex.split(capsys.readouterr().err.partition("decode them with:\n")[2].splitlines()[0])
+    assert main([*command[1:], "--output-file-path", "again.safetensors"]) == 0
+    pipeline = ditfuse.load(tiny_wan)
+    expected, again = pipeline.generate("cat", **options).frames, pipeline.decode(saved)
+    assert (again.fps, again.seed, again.settings["prompt"]) == (7, 42, "cat")
+    for frames in (
+        load_file("again.safetensors")["frames"],
+        again.frames,
+        pipeline.decode(caught.value.latents).frames,
+    ):
+        assert np.array_equal(frames, expected)
+
+
+def test_latents_that_cannot_be_decoded(tiny_wan, tmp_path):
+    pipeline = ditfuse.load(tiny_wan)
+    with pytest.raises(InputError, match=r"are \[1, 4, 8, 8\]"):
+        pipeline.decode(torch.ones(1, 4, 8, 8))
+    for metadata, message in ((None, "that ditfuse saved"), ({"ditfuse": '{"format_version": 2}'}, "format version 2")):
+        save_file({"latents": torch.ones(1)}, tmp_path / "x.safetensors", metadata)
+        with pytest.raises(InputError, match=message):
+            pipeline.decode(tmp_path / "x.safetensors")
