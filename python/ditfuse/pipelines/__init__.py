@@ -21,6 +21,8 @@ FAMILIES = {
     "FluxPipeline": ("flux", "FluxPipeline"),
     "Flux2Pipeline": ("flux", "Flux2Pipeline"),
     "Flux2KleinPipeline": ("flux", "Flux2Pipeline"),
+    "MOVA": ("mova", "MovaPipeline"),
+    "Ming": ("ming", "MingPipeline"),
 }
 
 
