@@ -23,6 +23,12 @@ def check_tensor(
         raise InputError(f"{name} is on {tensor.device}, but the op's input is on {device}")
 
 
+def check_given(name: str, tensor: Tensor | None) -> None:
+    """For a tensor that this op needs and its siblings on the same kernel do not."""
+    if tensor is None:
+        raise InputError(f"{name} must be a tensor, not None")
+
+
 def shape_error(name: str, tensor: Tensor, expected: str) -> InputError:
     return InputError(f"{name} has shape {list(tensor.shape)}; it must be {expected}")
 

@@ -13,7 +13,7 @@ from ._cpu_attention import CPU_FLASH
 from ._gpu import gpu_backends
 from ._libraries import LIBRARIES
 from ._masks import AttentionCall, logit_bias, query_slices
-from ._op import Op
+from ._op import Op, Results
 from ._trial import Sampler
 from ._triton import triton_backend
 
@@ -40,25 +40,6 @@ def attention(
     attends. With `return_lse` the result is (output, fp32 log-sum-exp [B, H, S]). A query with no keys gives zeros
     and -inf.
     """
-    check_input("q", q, "BSHD")
-    check_keys("k", k, q)
-    check_keys("v", v, q)
-    (batch, queries, heads, width), (keys, kv_heads) = q.shape, k.shape[1:3]
-    if v.shape != k.shape:
-        raise shape_error("v", v, f"{list(k.shape)}, like k")
-    if kv_heads == 0 or heads % kv_heads:
-        raise InputError(f"k has {kv_heads} heads, which does not divide q's {heads}")
-    if kv_lens is not None:
-        check_tensor("kv_lens", kv_lens, q.device, INDEX_DTYPES)
-        if kv_lens.shape != (batch,):
-            raise shape_error("kv_lens", kv_lens, f"[{batch}]")
-    if key_bias is not None:
-        check_tensor("key_bias", key_bias, q.device)
-        if key_bias.shape != (batch, keys) and key_bias.shape != (1, keys):
-            raise shape_error("key_bias", key_bias, f"[{batch}, {keys}]")
-        key_bias = widened(key_bias)
-    if block_mask is not None:
-        _check_block_mask(block_mask, block_size, q, keys)
     if isinstance(out, Tensor) and not return_lse:
         outs: tuple[Tensor | None, Tensor | None] = (out, None)
     elif out is None or return_lse:
@@ -66,10 +47,9 @@ def attention(
     else:
         raise InputError("out must be one tensor, unless return_lse is set")
 
-    scale = max(width, 1) ** -0.5 if scale is None else scale
-    call = AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, scale, causal, block_size, return_lse)
-    lse = ((batch, heads, queries), torch.promote_types(q.dtype, torch.float32)) if return_lse else None
-    results = ATTENTION(call, ((q.shape, q.dtype), lse), backend)
+    # AttentionOp.checked fills in a scale of None.
+    options: tuple[Any, bool, int, bool] = scale, causal, block_size, return_lse
+    results = ATTENTION(AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, *options), backend)
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -102,6 +82,32 @@ class AttentionOp(Op):
     outputs: ClassVar = {"out": ("q",), "lse": ()}
     backend_names = ATTENTION_BACKENDS
     trial_tolerance = 1.0
+
+    def checked(self, call: AttentionCall) -> tuple[AttentionCall, Results]:
+        q, k, v, kv_lens, key_bias, block_mask = call[:6]
+        check_input("q", q, "BSHD")
+        check_keys("k", k, q)
+        check_keys("v", v, q)
+        (batch, queries, heads, width), (keys, kv_heads) = q.shape, k.shape[1:3]
+        if v.shape != k.shape:
+            raise shape_error("v", v, f"{list(k.shape)}, like k")
+        if kv_heads == 0 or heads % kv_heads:
+            raise InputError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+        if kv_lens is not None:
+            check_tensor("kv_lens", kv_lens, q.device, INDEX_DTYPES)
+            if kv_lens.shape != (batch,):
+                raise shape_error("kv_lens", kv_lens, f"[{batch}]")
+        if key_bias is not None:
+            check_tensor("key_bias", key_bias, q.device)
+            if key_bias.shape != (batch, keys) and key_bias.shape != (1, keys):
+                raise shape_error("key_bias", key_bias, f"[{batch}, {keys}]")
+            key_bias = widened(key_bias)
+        if block_mask is not None:
+            _check_block_mask(block_mask, call.block_size, q, keys)
+        scale = max(width, 1) ** -0.5 if call.scale is None else call.scale
+        lse = ((batch, heads, queries), torch.promote_types(q.dtype, torch.float32)) if call.return_lse else None
+        call = AttentionCall(q, k, v, kv_lens, key_bias, block_mask, call.out, call.lse, scale, *call[9:])
+        return call, ((q.shape, q.dtype), lse)
 
     def reference(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
         (batch, queries, heads, _), (keys, kv_heads) = call.q.shape, call.k.shape[1:3]

@@ -57,7 +57,7 @@ def check_name(name: str, known: tuple[str, ...]) -> None:
         raise BackendError(f"there is no backend {name!r} for this op; choose auto or one of {', '.join(known)}")
 
 
-_scoped: ContextVar[tuple[str | None, str | None]] = ContextVar("ditfuse_backends", default=(None, None))
+scoped_backends: ContextVar[tuple[str | None, str | None]] = ContextVar("ditfuse_backends", default=(None, None))
 
 
 @contextlib.contextmanager
@@ -65,17 +65,17 @@ def use_backend(kernels: str | None = None, *, attention: str | None = None) -> 
     """Name the backend for ops called without one, in this block and thread. `attention` overrides it for that op."""
     check_name(kernels or "auto", KERNEL_BACKENDS)
     check_name(attention or "auto", ATTENTION_BACKENDS)
-    outer_kernels, outer_attention = _scoped.get()
-    token = _scoped.set((kernels or outer_kernels, attention or kernels or outer_attention))
+    outer_kernels, outer_attention = scoped_backends.get()
+    token = scoped_backends.set((kernels or outer_kernels, attention or kernels or outer_attention))
     try:
         yield
     finally:
-        _scoped.reset(token)
+        scoped_backends.reset(token)
 
 
 def default_backend(op: str) -> str:
     """What the op of this name would use if called here without `backend=`: a name, or "auto"."""
-    if scoped := _scoped.get()[op == "attention"]:
+    if scoped := scoped_backends.get()[op == "attention"]:
         return scoped
     name = os.environ.get("DITFUSE_BACKEND") or "auto"
     if name != "auto" and name not in ATTENTION_BACKENDS:

@@ -36,20 +36,21 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         if lse is not None:
             lse.fill_(-math.inf)
         return
-    q, k, v, out = (t.transpose(1, 2) for t in (call.q, call.k, call.v, out))
+    q, k, v, out = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2), out.transpose(1, 2)
     if not multiplies_natively(q.dtype):
         q, k, v = q.float(), k.float(), v.float()
     # A mask that differs from query to query is built a slice at a time.
     mask_per_query = batch * keys * (heads if call.block_mask is not None else call.causal)
     for rows in query_slices(queries, mask_per_query):
+        whole = rows.stop - rows.start == queries
         bias = logit_bias(call, rows, torch.promote_types(q.dtype, torch.float32))
         # Called by name because the public function has no log-sum-exp, and may choose to build every score.
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        part, part_lse = flash(q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
+        flash = torch._scaled_dot_product_flash_attention_for_cpu
+        part, part_lse = flash(q if whole else q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
         if bias is not None:
             empty = bias.amax(-1) == -math.inf
             part, part_lse = part.masked_fill_(empty[..., None], 0), part_lse.masked_fill_(empty, -math.inf)
-        out[:, :, rows] = part
+        (out if whole else out[:, :, rows]).copy_(part)
         if lse is not None:
             lse[:, :, rows] = part_lse
 

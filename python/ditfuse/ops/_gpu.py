@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import torch
 from ..errors import DitfuseWarning, first_line
 from ._backends import Backend, Call, dtype_refusal
 from ._layout import rows_aligned
-from ._native import as_fields, build_info
+from ._native import Compiled, build_info
 
 # The first grid axis holds 2^31 - 1 blocks on NVIDIA, and 2^32 - 1 threads on AMD, where a block has up to 512.
 _MAX_BLOCKS = {"cuda": 2**31 - 1, "hip": 2**23 - 1}
@@ -55,7 +56,8 @@ def kernels_for(device: torch.device) -> Kernels | str:
 
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
+    # What Triton and Inductor call. torch.cuda.current_stream builds an object, which takes microseconds.
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
@@ -93,12 +95,19 @@ def gpu_backends(kernel: str) -> dict[str, Backend]:
             _attention_refusal(call, kernels.matrix_cores) if kernel == "attention" else None
         )
 
-    def run(call: Call) -> None:
-        device = call[0].device
-        kernels = kernels_for(device)
-        assert not isinstance(kernels, str)
-        # The module selects the device; this puts torch's choice back afterwards.
-        with torch.cuda.device_of(call[0]):
-            getattr(kernels.module, kernel)(as_fields(call), device.index or 0, current_stream(device))
+    def bind(device: torch.device) -> Callable[[tuple], None]:
+        index, on_gpu = device.index or 0, device.type == "cuda"
 
+        def launch(fields: tuple) -> None:
+            kernels = kernels_for(device)
+            assert not isinstance(kernels, str)
+            if on_gpu and torch._C._cuda_getDevice() != index:
+                # The module selects the device; this puts torch's choice back afterwards.
+                with torch.cuda.device(index):
+                    return launch(fields)
+            getattr(kernels.module, kernel)(fields, index, current_stream(device))
+
+        return launch
+
+    run = Compiled(bind)
     return {name: Backend(run, functools.partial(refusal, name), needs_trial=True) for name in ("cuda", "hip")}

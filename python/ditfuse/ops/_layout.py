@@ -32,12 +32,17 @@ def _layout(tensor: Tensor) -> Layout:
     return tensor.shape, tensor.stride(), tensor.itemsize
 
 
+def overlap_range(a: Tensor, b: Tensor) -> tuple[int, int]:
+    """No byte is shared unless b's address less a's lies strictly between these."""
+    return -_extent(_layout(b)), _extent(_layout(a))
+
+
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no byte is shared."""
-    first, second, distance = _layout(a), _layout(b), b.data_ptr() - a.data_ptr()
-    if 0 in a.shape or 0 in b.shape or not -_extent(second) < distance < _extent(first):
+    (low, high), distance = overlap_range(a, b), b.data_ptr() - a.data_ptr()
+    if 0 in a.shape or 0 in b.shape or not low < distance < high:
         return False
-    return _interleaved_may_overlap(first, second, distance)
+    return _interleaved_may_overlap(_layout(a), _layout(b), distance)
 
 
 def check_outputs(outputs: list[Tensor]) -> None:

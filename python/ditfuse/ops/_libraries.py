@@ -51,7 +51,8 @@ def _sdpa_refusal(call: AttentionCall) -> str | None:
 def _call_sdpa(call: AttentionCall) -> None:
     assert call.out is not None
     q, k, v, out = (t.transpose(1, 2) for t in (call.q, call.k, call.v, call.out))
-    sdpa = torch.nn.functional.scaled_dot_product_attention
+    # Not by its public name, to which a user may have assigned our drop-in.
+    sdpa = torch._C._nn.scaled_dot_product_attention
     with torch.autocast(q.device.type, enabled=False):
         out.copy_(sdpa(q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]))
 

@@ -5,6 +5,8 @@ import importlib
 import json
 import os
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -54,6 +56,17 @@ def as_fields(call: Call) -> tuple:
     )
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """A `Backend.run` that ends in a compiled module, which a plan can then call directly."""
+
+    # For a device, the function that takes a call `as_fields`.
+    bind: Callable[[torch.device], Callable[[tuple], None]]
+
+    def __call__(self, call: Call) -> None:
+        self.bind(call[0].device)(as_fields(call))
+
+
 def cpu_backend(kernel: str) -> Backend:
     def refusal(call: Call) -> str | None:
         if not call[0].is_cpu:
@@ -61,11 +74,11 @@ def cpu_backend(kernel: str) -> Backend:
         module = cpu_module()
         return module if isinstance(module, str) else dtype_refusal(call)
 
-    def run(call: Call) -> None:
+    def bind(device: torch.device) -> Callable[[tuple], None]:
         module = cpu_module()
         assert not isinstance(module, str)
-        position = module.instruction_sets.index(instruction_set(module))
+        function, position = getattr(module, kernel), module.instruction_sets.index(instruction_set(module))
         # OpenMP's own thread count follows torch's only on the thread that set it.
-        getattr(module, kernel)(as_fields(call), position, torch.get_num_threads())
+        return lambda fields: function(fields, position, torch.get_num_threads())
 
-    return Backend(run, refusal)
+    return Backend(Compiled(bind), refusal)

@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import INDEX_DTYPES, OutPair, check_eps, check_input, check_tensor, shape_error, split_out, widened
+from ._arguments import (
+    INDEX_DTYPES,
+    OutPair,
+    check_eps,
+    check_given,
+    check_input,
+    check_tensor,
+    shape_error,
+    split_out,
+    widened,
+)
 from ._gpu import gpu_backends
 from ._native import cpu_backend
-from ._op import Op
+from ._op import Op, Results
 from ._trial import Sampler
 from ._triton import triton_backend
 
@@ -32,8 +42,7 @@ def norm_modulate(
     x is [B, S, C]. scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
     tokens, unless `index` ([S] or [B|1, S]) names each token's row.
     """
-    call = _checked(NormCall(x, None, None, scale, shift, weight, bias, index, out, None, eps, rms))
-    return NORM(call, ((x.shape, x.dtype), None), backend)[0]
+    return NORM(NormCall(x, None, None, scale, shift, weight, bias, index, out, None, eps, rms), backend)[0]
 
 
 def gated_residual(
@@ -46,9 +55,8 @@ def gated_residual(
     out: Tensor | None = None,
 ) -> Tensor:
     """residual + gate * x, in the residual's dtype. gate is laid out like `norm_modulate`'s scale."""
-    check_tensor("residual", residual)
-    call = _checked(NormCall(x, residual, gate, None, None, None, None, index, None, out, 0.0, False, normed=False))
-    return NORM(call, (None, (x.shape, residual.dtype)), backend)[0]
+    check_given("residual", residual)
+    return NORM(NormCall(x, residual, gate, None, None, None, None, index, None, out, 0.0, False, False), backend)[0]
 
 
 def residual_norm_modulate(
@@ -70,9 +78,9 @@ def residual_norm_modulate(
 
     Returns (normed, new residual), in x's dtype and the residual's.
     """
-    check_tensor("residual", residual)
-    call = _checked(NormCall(x, residual, gate, scale, shift, weight, bias, index, *split_out(out), eps, rms))
-    normed, stored = NORM(call, ((x.shape, x.dtype), (x.shape, residual.dtype)), backend)
+    check_given("residual", residual)
+    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, *split_out(out), eps, rms)
+    normed, stored = NORM(call, backend)
     return normed, stored
 
 
@@ -153,6 +161,11 @@ class NormOp(Op):
     )
     call_type = NormCall
     outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual")}
+
+    def checked(self, call: NormCall) -> tuple[NormCall, Results]:
+        call, x, residual = _checked(call), call.x, call.residual
+        normed = (x.shape, x.dtype) if call.normed else None
+        return call, (normed, None if residual is None else (x.shape, residual.dtype))
 
     def reference(self, call: NormCall) -> tuple[Tensor | None, Tensor | None]:
         y, stored = widened(call.x), None

@@ -3,7 +3,7 @@
 import abc
 import warnings
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from ..errors import BackendError, DitfuseWarning
 from ._arguments import check_tensor, shape_error
 from ._backends import KERNEL_BACKENDS, Backend, Call, backend_order, check_name, default_backend
 from ._layout import check_outputs, conform
+from ._plans import Plan, can_plan, is_plain, is_watched, plan_key
 from ._trial import Sampler, layout_class, run_trial
+
+_MAX_KEYS, _MAX_PLANS_PER_KEY = 512, 16
 
 _library = torch.library.Library("ditfuse", "DEF")
 
@@ -35,10 +38,16 @@ class Op(abc.ABC):
     def __init__(self, **backends: Backend) -> None:
         self.backends = backends
         self._verdicts: dict[tuple, str | None] = {}
+        self._plans: dict[tuple, tuple[Plan, ...]] = {}
+        self._tensors = self.schema.count("Tensor")
         _library.define(f"{self.name}({self.schema}, str? backend) -> ()")
         _library.impl(self.name, self._execute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ditfuse::{self.name}", lambda *arguments: None, lib=_library)
         self._registered = getattr(torch.ops.ditfuse, self.name).default
+
+    @abc.abstractmethod
+    def checked(self, call: Call) -> tuple[Call, Results]:
+        """The call as kernels take it, and what it will make. Raises InputError."""
 
     @abc.abstractmethod
     def reference(self, call: Call) -> Sequence[Tensor | None]:
@@ -55,8 +64,21 @@ class Op(abc.ABC):
     def check_values(self, call: Call) -> None:  # noqa: B027
         """Check index tensors. Called on the CPU only, where reading them stalls nothing."""
 
-    def __call__(self, call: Call, results: Results, backend: str | None) -> list[Tensor]:
-        """Fill the call's outputs, allocating those that it lacks, and return the ones that `results` lists."""
+    def __call__(self, call: Call, backend: str | None) -> list[Tensor]:
+        """Fill the call's outputs, allocating those that it lacks, and return the ones that it makes."""
+        if torch.compiler.is_compiling() or is_watched():
+            return self._unplanned(call, backend, None)
+        try:
+            plans = self._plans.get(key := plan_key(call, self._tensors, backend), ())
+        except (AttributeError, TypeError):  # Not a tensor, or not hashable: the checks will name it.
+            key, plans = None, ()
+        for plan in plans:
+            if results := plan.run(call):
+                return results
+        return self._unplanned(call, backend, key)
+
+    def _unplanned(self, original: Call, backend: str | None, key: tuple | None) -> list[Tensor]:
+        call, results = self.checked(original)
         check_name(backend or "auto", self.backend_names)
         device = call[0].device
         given = [getattr(call, name) for name in self.outputs]
@@ -73,7 +95,13 @@ class Op(abc.ABC):
             for name, out, result in zip(self.outputs, given, results, strict=True)
             if result is not None
         }
-        self._registered(*[outs.get(name, value) for name, value in zip(call._fields, call, strict=True)], backend)
+        arguments = [outs.get(name, value) for name, value in zip(call._fields, call, strict=True)]
+        if key is None or not is_plain(call):
+            self._registered(*arguments, backend)
+        elif (used := self._run(call := self.call_type(*arguments), backend)) and can_plan(self, original, call, used):
+            if len(self._plans) >= _MAX_KEYS:
+                self._plans.clear()
+            self._plans[key] = (Plan(self, original, call, used), *self._plans.get(key, ()))[:_MAX_PLANS_PER_KEY]
         return list(outs.values())
 
     def _differentiable(self, call: Call, given: list[Tensor | None]) -> list[Tensor]:
@@ -83,8 +111,12 @@ class Op(abc.ABC):
         pairs = zip(given, self.reference(call), strict=True)
         return [result if out is None else out.copy_(result) for out, result in pairs if result is not None]
 
-    def _execute(self, *arguments: object) -> None:
-        call, requested = self.call_type(*arguments[:-1]), str(arguments[-1] or default_backend(self.name))
+    def _execute(self, *arguments: Any) -> None:
+        self._run(self.call_type(*arguments[:-1]), arguments[-1])
+
+    def _run(self, call: Call, backend: str | None) -> str | None:
+        """Returns the backend's name if a kernel took the tensors just as they are."""
+        requested = backend or default_backend(self.name)
         outs = [out for name in self.outputs if (out := getattr(call, name)) is not None]
         check_outputs(outs)
         if call[0].is_cpu:
@@ -96,17 +128,18 @@ class Op(abc.ABC):
             for name in backend_order(self.name, call[0].device) if requested == "auto" else (requested,):
                 if name == "torch":
                     break
-                refusal = self._try_backend(name, call, automatic=requested == "auto")
-                if refusal is None:
-                    return
+                outcome = self._try_backend(name, call, automatic=requested == "auto")
+                if not isinstance(outcome, str):
+                    return name if outcome is call else None
                 if requested != "auto":
-                    raise BackendError(f"the {name} backend cannot run {self.name}: {refusal}")
+                    raise BackendError(f"the {name} backend cannot run {self.name}: {outcome}")
         for name, result in zip(self.outputs, self.reference(call), strict=True):
             if result is not None:
                 getattr(call, name).copy_(result)
+        return None
 
-    def _try_backend(self, name: str, call: Call, automatic: bool) -> str | None:
-        """Run the call on one backend, or return why that cannot be done."""
+    def _try_backend(self, name: str, call: Call, automatic: bool) -> Call | str:
+        """Run the call on one backend and return it as the kernel took it, or return why that cannot be done."""
         backend = self.backends.get(name)
         if backend is None:
             return "this installation has no such kernels"
@@ -118,7 +151,7 @@ class Op(abc.ABC):
         backend.run(conformed)
         for output, result in staged.items():
             getattr(call, output).copy_(result)
-        return None
+        return conformed
 
     def _trial_fault(self, name: str, call: Call, warn: bool) -> str | None:
         device = call[0].device

@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import OutPair, check_eps, check_input, check_keys, check_tensor, shape_error, split_out, widened
+from ._arguments import (
+    OutPair,
+    check_eps,
+    check_given,
+    check_input,
+    check_keys,
+    check_tensor,
+    shape_error,
+    split_out,
+    widened,
+)
 from ._gpu import gpu_backends
 from ._native import cpu_backend
-from ._op import Op
+from ._op import Op, Results
 from ._trial import Sampler
 from ._triton import triton_backend
 
@@ -32,17 +42,8 @@ def qk_norm_rope(
     A weight of [D] norms each head, one of [H * D] norms across heads, and None skips the norm. cos and sin are
     [S, R/2] or [B|1, S, R/2] and rotate the first R channels, in neighbouring pairs or else as two halves.
     """
-    check_input("q", q, "BSHD")
-    check_keys("k", k, q)
-    check_eps(eps)
-    _check_weight("q_weight", q_weight, q)
-    _check_weight("k_weight", k_weight, k)
-    if cos is not None or sin is not None:
-        cos, sin = _checked_angles(cos, sin, q)
-        if k.shape[1] != q.shape[1]:
-            raise InputError(f"q has {q.shape[1]} tokens and k has {k.shape[1]}, so one cos and sin cannot rotate both")
-    call = RopeCall(q, k, q_weight, k_weight, cos, sin, *split_out(out), eps, interleaved)
-    q, k = ROPE(call, ((q.shape, q.dtype), (k.shape, k.dtype)), backend)
+    check_given("k", k)
+    q, k = ROPE(RopeCall(q, k, q_weight, k_weight, cos, sin, *split_out(out), eps, interleaved), backend)
     return q, k
 
 
@@ -70,9 +71,8 @@ def rope(
     out: Tensor | None = None,
 ) -> Tensor:
     """`qk_norm_rope`'s rotation alone, of one tensor."""
-    check_input("x", x, "BSHD")
-    call = RopeCall(x, None, None, None, *_checked_angles(cos, sin, x), out, None, 0.0, interleaved)
-    return ROPE(call, ((x.shape, x.dtype), None), backend)[0]
+    check_given("cos", cos)
+    return ROPE(RopeCall(x, None, None, None, cos, sin, out, None, 0.0, interleaved), backend)[0]
 
 
 class RopeCall(NamedTuple):
@@ -133,6 +133,22 @@ class RopeOp(Op):
     )
     call_type = RopeCall
     outputs: ClassVar = {"q_out": ("q",), "k_out": ("k",)}
+
+    def checked(self, call: RopeCall) -> tuple[RopeCall, Results]:
+        q, k, cos, sin = call.q, call.k, call.cos, call.sin
+        check_input("x" if k is None else "q", q, "BSHD")
+        check_eps(call.eps)
+        _check_weight("q_weight", call.q_weight, q)
+        if k is not None:
+            check_keys("k", k, q)
+            _check_weight("k_weight", call.k_weight, k)
+        if cos is not None or sin is not None:
+            cos, sin = _checked_angles(cos, sin, q)
+            if k is not None and k.shape[1] != q.shape[1]:
+                lengths = f"q has {q.shape[1]} tokens and k has {k.shape[1]}"
+                raise InputError(f"{lengths}, so one cos and sin cannot rotate both")
+        call = RopeCall(q, k, call.q_weight, call.k_weight, cos, sin, *call[6:])
+        return call, ((q.shape, q.dtype), None if k is None else (k.shape, k.dtype))
 
     def reference(self, call: RopeCall) -> tuple[Tensor, Tensor | None]:
         k = None if call.k is None else _norm_and_rotate(call.k, call.k_weight, call)

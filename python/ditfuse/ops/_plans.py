@@ -1,0 +1,155 @@
+"""The cached path: a call laid out like an earlier one skips the checks, torch's dispatcher and the backend search."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from ._backends import Call, scoped_backends
+from ._layout import overlap_range
+from ._native import Compiled, as_fields
+
+if TYPE_CHECKING:
+    from ._op import Op
+
+# os.environ.get spends a microsecond on each variable that is not set, so read the dictionary behind it.
+_environment = os.environ._data.get  # type: ignore[attr-defined]
+_BACKEND, _ISA = map(os.environ.encodekey, ("DITFUSE_BACKEND", "DITFUSE_CPU_ISA"))
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see ops pass through the dispatcher."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def is_plain(call: Call) -> bool:
+    """Whether the dispatcher would hand every tensor on as it is."""
+    tensors = [value for value in call if isinstance(value, Tensor)]
+    return not call[0].is_meta and all(type(t) in _PLAIN and not t.is_neg() for t in tensors)
+
+
+def plan_key(call: Call, tensors: int, backend: str | None) -> tuple:
+    """What a plan depends on, besides its tensors' layouts. The shape is here to keep lists of plans short."""
+    settings = backend, scoped_backends.get(), _environment(_BACKEND), _environment(_ISA)
+    return settings, call[0].shape, call[tensors:], *map(type, call)
+
+
+class Plan:
+    """How to repeat one call on other tensors of the same layouts. `run` is written for speed."""
+
+    def __init__(self, op: "Op", given: Call, ran: Call, backend: str) -> None:
+        """`given` is the call as the caller made it, and `ran` as the backend took it."""
+        self._backends, self._name, self._backend = op.backends, backend, op.backends[backend]
+        run, self._call_type = self._backend.run, type(ran)
+        self._launch = run.bind(ran[0].device) if isinstance(run, Compiled) else None
+        self._blank = [None if isinstance(value, Tensor) else value for value in ran]
+        # What a compiled module is told of each tensor, after its address.
+        layouts = [f[1:] if isinstance(f, tuple) else () for f in (as_fields(ran) if self._launch else self._blank)]
+        self._slots = slots = [i for i, value in enumerate(given) if isinstance(value, Tensor)]
+        # Dynamo's guard compares dispatch keys, dtype, device, sizes and strides several times faster than Python.
+        # Each tensor has its own, since one guard refuses to see a tensor twice.
+        guard: Any = functools.partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = [(i, guard(given[i]).check, layouts[i]) for i in slots]
+        self._views = [(i, ran[i].shape) for i in slots if given[i].shape != ran[i].shape]
+        self._needs_no_grad = any(given[i].requires_grad for i in slots)
+        self._needs_alignment = _minds_alignment(op, ran, backend)
+
+        outputs = [i for i, name in enumerate(ran._fields) if name in op.outputs and ran[i] is not None]
+        self._outputs = [(i, *_allocator(ran[i], given), layouts[i]) for i in outputs]
+        # Outputs were safe to write at these distances from the tensors that they come near.
+        self._distances: list[tuple[int, int, int]] = []
+        self._apart: list[tuple[int, int, int, int]] = []
+        for i, j in itertools.product(set(outputs) & set(slots), slots):
+            (low, high), distance = overlap_range(given[i], given[j]), given[j].data_ptr() - given[i].data_ptr()
+            if not low < distance < high:
+                self._apart.append((i, j, low, high))
+            elif i != j:
+                self._distances.append((i, j, distance))
+
+    def run(self, call: Call) -> list[Tensor] | None:
+        """The results, or None if this plan does not fit the call."""
+        fields: list[Any] = self._blank.copy()
+        for i, fits, layout in self._guards:
+            if not fits(tensor := call[i]):
+                return None
+            fields[i] = (tensor.data_ptr(),) + layout  # noqa: RUF005
+        for i, j, low, high in self._apart:
+            if low < fields[j][0] - fields[i][0] < high:
+                return None
+        for i, j, distance in self._distances:
+            if fields[j][0] - fields[i][0] != distance:
+                return None
+        if (
+            (self._needs_no_grad and torch.is_grad_enabled())
+            or (self._needs_alignment and not self._aligned(fields))
+            or self._backends[self._name] is not self._backend
+        ):
+            return None
+
+        results = []
+        for i, allocate, like, layout in self._outputs:
+            if (out := call[i]) is None:
+                out = allocate(call[like])
+                fields[i] = (out.data_ptr(),) + layout  # noqa: RUF005
+            else:
+                torch._C._increment_version((out,))
+            results.append(out)
+        if self._launch is None:
+            self._run_on_tensors(call, results)
+        else:
+            self._launch(tuple(fields))
+        return results
+
+    def _aligned(self, fields: list[Any]) -> bool:
+        bits = 0
+        for i in self._slots:
+            bits |= fields[i][0]
+        return bits % 16 == 0
+
+    def _run_on_tensors(self, call: Call, results: list[Tensor]) -> None:
+        values = self._blank.copy()
+        for i in self._slots:
+            values[i] = call[i]
+        for i, shape in self._views:
+            values[i] = call[i].view(*shape)
+        for output, out in zip(self._outputs, results, strict=True):
+            values[output[0]] = out
+        self._backend.run(self._call_type(*values))
+
+
+def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int]:
+    """The quickest way to make another such output, and which of the call's tensors to pass to it."""
+    shape, strides, dtype, device = out.shape, out.stride(), out.dtype, out.device
+    for i, like in enumerate(call[:2]):
+        if like is not None and (like.shape, like.stride(), like.dtype) == (shape, strides, dtype):
+            return torch.empty_like, i
+    return lambda _: torch.empty(*shape, dtype=dtype, device=device), 0
+
+
+def _minds_alignment(op: "Op", call: Call, backend: str) -> bool:
+    return op.backends[backend].needs_trial or not call[0].is_cpu
+
+
+def can_plan(op: "Op", given: Call, ran: Call, backend: str) -> bool:
+    """Whether nothing but layouts decided how this call ran."""
+    for before, after in zip(given, ran, strict=True):
+        if not isinstance(before, Tensor):
+            continue
+        was_copied = not isinstance(after, Tensor) or before.data_ptr() != after.data_ptr()
+        has_checked_values = before.is_cpu and not before.is_floating_point()
+        if was_copied or has_checked_values or (_minds_alignment(op, ran, backend) and before.data_ptr() % 16):
+            return False
+    # A kernel first met during graph capture has yet to pass its trial.
+    return not (ran[0].is_cuda and torch.cuda.is_current_stream_capturing())
