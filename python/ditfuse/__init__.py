@@ -7,16 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._version import __version__
-from .errors import BackendError, DitfuseWarning, InputError, RunError
+from .errors import BackendError, DecodingError, DitfuseWarning, InputError, RunError
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import nn, ops
+    from .patching import patch, unpatch
     from .pipelines import load
     from .runtime.output import Output
     from .runtime.pipeline import Pipeline
 
 __all__ = [
     "BackendError",
+    "DecodingError",
     "DitfuseWarning",
     "InputError",
     "Output",
@@ -24,15 +26,24 @@ __all__ = [
     "RunError",
     "__version__",
     "load",
+    "nn",
     "ops",
+    "patch",
+    "unpatch",
 ]
 
-_HOMES = {"load": ".pipelines", "Output": ".runtime.output", "Pipeline": ".runtime.pipeline"}
+_HOMES = {
+    "load": ".pipelines",
+    "Output": ".runtime.output",
+    "Pipeline": ".runtime.pipeline",
+    "patch": ".patching",
+    "unpatch": ".patching",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module(".ops", __name__)
+    if name in ("nn", "ops"):
+        return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,90 @@
+"""How to fuse one kind of module, and how to check that against the original."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Small enough to cost nothing at any width, and all different, so that mixing two up shows.
+BATCH, TOKENS, TEXT_TOKENS = 2, 6, 3
+
+
+class Draw:
+    """Random tensors for a trial, from a generator of its own."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator("cpu").manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
+        return (values + 0.3).to(self.device, self.dtype)
+
+    def integers(self, below: int, count: int) -> Tensor:
+        return torch.randint(below, (count,), generator=self._generator, device="cpu").to(self.device)
+
+    def turns(self, *shape: int) -> Tensor:
+        """Complex numbers of size one."""
+        angles = 3 * self(*shape).float()
+        return torch.polar(torch.ones_like(angles), angles)
+
+    def cos_sin(self, *shape: int) -> tuple[Tensor, Tensor]:
+        """As diffusers lays them out: each value twice, once for each channel of its pair."""
+        turns = self.turns(*shape[:-1], shape[-1] // 2)
+        return turns.real.repeat_interleave(2, -1), turns.imag.repeat_interleave(2, -1)
+
+    def mask(self, length: int) -> Tensor:
+        """[BATCH, length], with a different hole in each sample."""
+        return torch.arange(length, device=self.device) != torch.arange(1, BATCH + 1, device=self.device)[:, None]
+
+
+class Mixer(nn.Module):
+    """Stands for a linear layer in a trial, however that is wrapped or quantised. It needs no matrix."""
+
+    def __init__(self, inputs: int, outputs: int, draw: Draw) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.columns = inputs, outputs, draw.integers(inputs, outputs)
+        self.weight, self.bias = nn.Parameter(draw(outputs)), nn.Parameter(draw(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Casts as autocast would, since the original Wan hands its layers fp32.
+        return x.to(self.weight.dtype).index_select(-1, self.columns) * self.weight + self.bias
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    # What gets fused, in the report's words.
+    fuses: str
+    # Takes the module and then the original's arguments. None, before any other work, leaves a call to the original.
+    forward: Callable[..., Any]
+    # Keyword arguments for calls that between them reach every branch of `forward`.
+    samples: Callable[[Any, Draw], list[dict[str, Any]]]
+    # Submodules whose work `forward` does itself. It steps aside while one has a hook, or has been replaced.
+    inlines: tuple[str, ...] = ()
+    # The same, except that `forward` calls one of these if it has a hook. Offloading hooks whatever has weights.
+    reads: tuple[str, ...] = ()
+    # Submodules that `forward` calls, with the recipes to try for each. Each has a trial of its own.
+    parts: Mapping[str, tuple["Recipe", ...]] = field(default_factory=dict)
+    # Whether this is an attention that returns an image and a text stream.
+    joint: bool = False
+    # The name of the diffusers attention processor that `forward` stands for.
+    processor: str | None = None
+    # Why this instance cannot be fused, or None.
+    unless: Callable[[Any], str | None] = lambda module: None
+    # Whether the original's `forward` is known to override another's.
+    overrides: bool = False
+    # Whether the input may have other axes than [B, S, C].
+    any_axes: bool = False
+
+
+def forward_owners(module: nn.Module) -> list[type]:
+    """The module's classes that define `forward`, the one in force first."""
+    return [cls for cls in type(module).__mro__ if "forward" in vars(cls) and cls is not nn.Module]
+
+
+def submodule(module: Any, path: str) -> Any:
+    """None if there is none."""
+    for name in path.split("."):
+        module = None if module is None else module._modules.get(name)
+    return module

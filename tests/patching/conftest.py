@@ -1,0 +1,15 @@
+import warnings
+
+import pytest
+import torch
+
+from ditfuse import DitfuseWarning
+
+pytest.register_assert_rewrite("tiny_models")
+
+
+@pytest.fixture(autouse=True)
+def _inference_without_warnings():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("error", DitfuseWarning)
+        yield
