@@ -1,6 +1,10 @@
 import html
+import io
 import json
+import os
 import re
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -124,8 +128,40 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.parametrize("prompt", ["猫" * 100, "../../a/b", "x" * 200, "-rf *", "CON"])
-def test_automatic_names_are_short_plain_and_new(tmp_path, prompt):
+@pytest.mark.parametrize(
+    ("prompt", "hint"),
+    [
+        ("门上写着“福”。", "门上写着-福"),
+        ("猫" * 100, "猫" * 32),
+        ("a" + "\U00020000" * 100, "a" + "\U00020000" * 23),
+        ("cafe\u0301 नमस्ते", "café-नमस्ते"),
+        ("../../a/b\uff0fc\\d", "a-b-c-d"),
+        ("x" * 200, "x" * 48),
+        ("-rf *", "rf"),
+        ("CON", "CON"),
+        ("a\u202eb\n\x1b[0m", "a-b-0m"),
+        ("\u0301❤\ufe0f\u3164", "output"),
+    ],
+    ids=range(10),
+)
+def test_automatic_names_are_short_safe_and_new(tmp_path, monkeypatch, prompt, hint):
+    monkeypatch.setattr(sys, "getfilesystemencoding", lambda: "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
     paths = {automatic_path(tmp_path, prompt, ".mp4") for _ in range(20)}
     assert len(paths) == 20
-    assert all(path.parent == tmp_path and re.fullmatch(r"\w[\w-]{,80}\.mp4", path.name, re.ASCII) for path in paths)
+    assert all(path.parent == tmp_path and re.fullmatch(hint + r"_[\d-]{15}_\w{8}\.mp4", path.name) for path in paths)
+
+
+@pytest.mark.parametrize(
+    "locale",
+    [{"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "utf-8"}, {"PYTHONUTF8": "1", "PYTHONIOENCODING": "ascii"}],
+    ids=["file names", "stdout"],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names do not follow the locale")
+def test_automatic_names_can_be_made_and_printed_where_only_ascii_can(tmp_path, locale):
+    script = (
+        "import pathlib; from ditfuse.io.destination import automatic_path\n"
+        f"path = automatic_path(pathlib.Path(), {'猫 café 24'!a}, '.png'); path.touch(); print(path)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | locale, text=True)
+    assert printed.startswith("cafe-24_") and (tmp_path / printed.strip()).exists()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+import sys
 import tempfile
 import time
 import unicodedata
@@ -12,11 +13,28 @@ from pathlib import Path
 
 from ..errors import InputError, RunError
 
+HINT_LETTERS, HINT_BYTES = 48, 96
+# Letters and marks by their category, but they show nothing: fillers, joiners and variation selectors.
+_INVISIBLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+
+
+def _spelled(letter: str) -> str:
+    """As a file name can hold it and stdout can show it. Where the locale lacks it, that is its ASCII base, if any."""
+    if unicodedata.category(letter)[0] not in "LMN":
+        return " "
+    try:
+        for encoding in (sys.getfilesystemencoding(), getattr(sys.stdout, "encoding", None) or "utf-8"):
+            letter.encode(encoding)
+    except UnicodeEncodeError:
+        return re.sub("[^A-Za-z0-9]", "", unicodedata.normalize("NFD", letter))
+    return letter
+
 
 def automatic_path(folder: Path, text: str, suffix: str) -> Path:
-    """A short ASCII name that hints at `text` and is not taken."""
-    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    hint = "-".join(re.findall("[A-Za-z0-9]+", letters))[:48].strip("-") or "output"
+    """A short name that is not taken, and hints at `text` in its own script."""
+    letters = "".join(map(_spelled, _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))))
+    hint = "-".join(re.findall(r"\w\S*", letters))[:HINT_LETTERS]  # No word begins with a mark.
+    hint = hint.encode()[:HINT_BYTES].decode(errors="ignore").strip("-") or "output"
     while True:
         path = folder / f"{hint}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(4)}{suffix}"
         if not os.path.lexists(path):
