@@ -1,0 +1,78 @@
+"""What Ming's encoders read of a prompt: the thinker's tokens, and the bytes of the text that is to be drawn."""
+
+import re
+import warnings
+
+import transformers
+
+from ..errors import DitfuseWarning, InputError, first_line
+from ..io.checkpoint import Folder
+from ..models.ming import QUERIES, ThinkerConfig
+
+# The chat template that comes with the tokenizer gives another string, which is not the one for pictures.
+TEMPLATE = (
+    "<role>SYSTEM</role>你是一个友好的AI助手。\n\ndetailed thinking off<|role_end|>"
+    "<role>HUMAN</role>{}<|role_end|><role>ASSISTANT</role>"
+)
+PATCH = "<imagePatch>"
+_QUOTES = ('""', "\u2018\u2019", "\u201c\u201d")
+
+
+class PromptTokenizer:
+    def __init__(self, folder: Folder, config: ThinkerConfig) -> None:
+        folder.download("tokenizer.json")
+        self._file, self._config = folder.folder / "tokenizer.json", config
+        if not self._file.is_file():
+            raise InputError(
+                f"{folder.source} has no tokenizer.json; give --tokenizer-path a folder or Hub id that has it, "
+                "such as inclusionAI/Ming-flash-omni-Preview"
+            )
+        try:
+            # Its config names a class of the authors' own, whose code must not run. The file says everything.
+            self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(self._file))
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InputError(f"{self._file} cannot be read: {first_line(error)}") from None
+        if self._encoded(PATCH) != [config.image_patch_token] or len(self._tokenizer) > config.vocab_size:
+            raise InputError(
+                f"{self._file} is not this model's tokenizer, which has at most {config.vocab_size} tokens, "
+                f"with {PATCH} as number {config.image_patch_token}"
+            )
+
+    def _encoded(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def ids(self, prompt: str) -> list[int]:
+        """Up to the token that opens the image. Nothing is ever cut off."""
+        ids, config = self._encoded(TEMPLATE.format(prompt)), self._config
+        if config.image_patch_token in ids:
+            raise InputError(f"a prompt contains {PATCH}, which Ming keeps for its own use")
+        if len(ids) > (limit := config.max_position_embeddings - QUERIES - 2):
+            raise InputError(f"a prompt has {len(ids)} tokens with its template; Ming reads at most {limit}")
+        return [*ids, config.image_patch_token + 1]
+
+
+def glyph_text(prompt: str) -> str:
+    """What ByT5 reads, by the authors' rules, or "" if the prompt quotes nothing to draw."""
+    pieces = prompt.split("'")
+    weights = (sum(3 if "\u4e00" <= letter <= "\u9fff" else 1 for letter in span) for span in pieces[1::2])
+    if len(pieces) % 2 and all(weight < 20 for weight in weights):
+        prompt = '"'.join(pieces)
+    spans = [span for left, right in _QUOTES for span in _enclosed(prompt, left, right)]
+    unquoted = re.split('["\u2018\u201c]', prompt, maxsplit=1)[0]
+    if len(spans) == 1 and re.search("remove|delete|erase", unquoted.lower()):
+        return ""
+    return f'Text "{spans[-1]}". ' if spans and spans[-1] else ""
+
+
+def _enclosed(text: str, left: str, right: str) -> list[str]:
+    # The closing mark is optional so that a line of opening marks is scanned once, and not once for each.
+    return [span for span, closed in re.findall(f"{left}([^{right}\n]*)({right}?)", text) if closed]
+
+
+def glyph_ids(text: str, limit: int) -> list[int]:
+    """ByT5's: 1 ends a text, and bytes count from 3."""
+    data = text.encode()
+    if len(data) >= limit:
+        message = f"the quoted text makes {len(data)} bytes; Ming's glyph encoder reads only the first {limit - 1}"
+        warnings.warn(message, DitfuseWarning, 2)
+    return [*(byte + 3 for byte in data[: limit - 1]), 1]
