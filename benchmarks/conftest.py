@@ -19,7 +19,7 @@ def device():
 
 @pytest.fixture
 def race(benchmark, device, request):
-    def run(ours, rivals, rounds):
+    def run(ours, rivals, rounds, warmups=2):
         """Returns our last result, and how many times faster than each rival we were, by medians."""
         times = {name: [] for name in rivals}
 
@@ -36,7 +36,7 @@ def race(benchmark, device, request):
                 times[name].append(time.perf_counter() - started)
 
         with torch.no_grad():
-            result = benchmark.pedantic(lambda: finished(ours), setup=rivals_turn, rounds=rounds, warmup_rounds=2)
+            result = benchmark.pedantic(lambda: finished(ours), setup=rivals_turn, rounds=rounds, warmup_rounds=warmups)
         medians = {name: statistics.median(seconds[-rounds:]) for name, seconds in times.items()}
         ratios = {name: seconds / benchmark.stats["median"] for name, seconds in medians.items()}
         benchmark.extra_info.update(rival_seconds=medians, times_faster=ratios)
@@ -45,6 +45,12 @@ def race(benchmark, device, request):
         return result, ratios
 
     return run
+
+
+@pytest.fixture
+def report(request):
+    """For a figure that is not a race."""
+    return lambda line: ROWS.append(f"{request.node.name:58} {line}")
 
 
 def pytest_terminal_summary(terminalreporter):

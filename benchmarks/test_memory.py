@@ -1,25 +1,24 @@
-"""Whether Wan2.1 1.3B fits a 12 GB card and 24 GiB of RAM, from a checkpoint of its size and random weights.
+"""Peak memory, with random weights. The run with Wan2.1 1.3B's real sizes needs `-m slow`, and 27 GiB of disk."""
 
-Select with `-m slow`: it writes 27 GiB to the temporary folder, and takes several minutes.
-"""
-
-import json
+import re
 import shutil
-import subprocess
-import sys
+import statistics
 import weakref
 
 import pytest
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import UMT5Config, UMT5EncoderModel
 
 from ditfuse.models.wan import WanDiT
 from ditfuse.pipelines.wan import build_dit, padded_text
-from support.checkpoints import UMT5_XXL, WAN_1_3B, save_wan
+from ditfuse.runtime.decoding import Decoder
+from large_files import generated, save_large_wan, write_shards
+from support.checkpoints import TINY_DIT, UMT5_XXL, WAN_1_3B, save_wan
+from support.systems import save_longlive
 
 GIB = 2**30
 
@@ -42,43 +41,30 @@ class LiveBytes(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_device_memory_counted_at_the_default_size(capsys):
+def test_device_memory_counted_at_the_default_size(report):
     with torch.device("meta"), LiveBytes() as counter:
         dit, vae = build_dit(WAN_1_3B), AutoencoderKLWan()
         for name, parameter in list(dit.named_parameters()):
-            if not any(marker in name for marker in WanDiT.fp32_names):
+            if not re.search(WanDiT.fp32_names, name):
                 owner, _, attribute = name.rpartition(".")
                 setattr(dit.get_submodule(owner), attribute, torch.nn.Parameter(parameter.bfloat16()))
         del parameter
         counter.peak, latents = 0, torch.empty(1, 16, 21, 60, 104)
-        texts, rotation = (
-            [padded_text(torch.empty(1, 512, 4096)) for _ in range(2)],
-            dit.rotation(latents.shape, "meta"),
+        texts, layout = (
+            [padded_text(torch.empty(1, 512, 4096, dtype=torch.bfloat16)) for _ in range(2)],
+            dit.layout(latents.shape, "meta"),
         )
         for text in texts:
-            dit(latents, torch.empty(1), text, rotation)
+            dit(latents, torch.empty(1), text, layout)
         denoising = counter.peak
-        vae.decode(latents)
+        del texts, text
+        for _ in Decoder(tiled=False)._pixels(vae, latents, (0, 0), True):
+            pass
     parked = counter.peak - sum(parameter.nbytes for parameter in dit.parameters())
-    with capsys.disabled():
-        print(f"\ncounted tensors: {denoising / GIB:.1f} GiB denoising, {counter.peak / GIB:.1f} GiB decoding")
-        print(f"decoding with the DiT parked, as after running out of memory: {parked / GIB:.1f} GiB")
+    report(
+        f"{denoising / GIB:.1f} GiB denoising, {counter.peak / GIB:.1f} decoding, {parked / GIB:.1f} without the DiT"
+    )
     assert max(denoising, parked) < 12e9 - 2 * GIB
-
-
-def write_shards(module, folder, stem):
-    """In fp32 and shards of about 5 GB, as released."""
-    for stale in folder.glob("*.safetensors*"):
-        stale.unlink()
-    weight_map, shard, parameters = {}, {}, dict(module.named_parameters())
-    for name, parameter in parameters.items():
-        shard[name] = torch.empty(parameter.shape).uniform_(-0.02, 0.02)
-        if sum(tensor.nbytes for tensor in shard.values()) > 4.5e9 or len(weight_map) + len(shard) == len(parameters):
-            file = f"{stem}-{len(weight_map):05}.safetensors"
-            save_file(shard, folder / file)
-            weight_map |= dict.fromkeys(shard, file)
-            shard.clear()
-    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.fixture
@@ -97,11 +83,52 @@ def real_size(tmp_path):
 
 
 @pytest.mark.slow
-def test_host_memory_measured_with_real_size_weights(real_size, tmp_path, capsys):
+def test_host_memory_measured_with_real_size_weights(real_size, tmp_path, report):
     # Five frames reach the VAE's largest step. The full 81 would take a CPU half an hour for each pass of the DiT.
-    flags = "--prompt raccoon --num-frames 5 --num-inference-steps 1 --guidance-scale 1 --perf-dump-path perf.json"
-    with capsys.disabled():
-        command = [sys.executable, "-m", "ditfuse", "generate", "--model-path", real_size, *flags.split()]
-        subprocess.run(command, cwd=tmp_path, check=True)
-    peaks = json.loads((tmp_path / "perf.json").read_text())["peak_memory_mib"]
+    run = generated(real_size, "--prompt raccoon --num-frames 5 --num-inference-steps 1 --guidance-scale 1", tmp_path)
+    peaks = run["peak_memory_mib"]
+    report(f"{peaks} MiB; {run['seconds']}; {run['outputs'][0]['seconds']}")
     assert peaks["host"] < 20 * 1024 and peaks.get("device", 0) * 2**20 < 12e9
+
+
+def test_a_checkpoint_streamed_from_disk(tmp_path, report):
+    size = save_large_wan(tmp_path / "wan", {**WAN_1_3B, "num_layers": 68}, torch.bfloat16)
+    flags = (
+        "--prompt cat --height 128 --width 128 --num-frames 5 --num-inference-steps 2 --guidance-scale 1 --device cpu"
+    )
+    try:
+        streamed, resident = (
+            generated(tmp_path / "wan", f"{flags} --output-file-path {name}.safetensors {more}", tmp_path)
+            for name, more in (("streamed", "--max-memory 1GB"), ("resident", ""))
+        )
+    finally:
+        shutil.rmtree(tmp_path / "wan")
+    for name, run in (("streamed", streamed), ("resident", resident)):
+        peak, steps = run["peak_memory_mib"]["host"], run["outputs"][0]["step_seconds"]
+        report(f"{size / 1e9:.2f} GB {name}: peak {peak} MiB, steps {steps}")
+    assert torch.equal(*(load_file(tmp_path / f"{name}.safetensors")["latents"] for name in ("streamed", "resident")))
+    assert size > 6e9 and streamed["peak_memory_mib"]["host"] * 2**20 < size / 3
+
+
+def test_ten_times_the_frames(tmp_path, report):
+    """One token a latent frame's worth of DiT, so that the decoding and the writing are what is measured."""
+    model = save_wan(tmp_path / "wan", {**TINY_DIT, "patch_size": (1, 16, 16)})
+    flags = "--prompt cat --height 256 --width 256 --num-inference-steps 1 --num-frames"
+    short, long = (generated(model, f"{flags} {frames}", tmp_path)["peak_memory_mib"]["host"] for frames in (81, 813))
+    report(
+        f"{short} MiB for 81 frames, {long} MiB for 813; those frames would take {813 * 256**2 * 12 >> 20} MiB in fp32"
+    )
+    assert long < 1.25 * short
+
+
+def test_longlive_at_ten_times_the_usual_length(tmp_path, report):
+    """The released blocks and cache, on the tiny model. The usual length is 128 latent frames."""
+    model = save_longlive(tmp_path / "longlive")
+    flags = f"--transformer-path {model}/longlive.pt --prompt cat --height 64 --width 96 --num-frames"
+    usual, long = (generated(model, f"{flags} {4 * frames - 3}", tmp_path) for frames in (128, 1280))
+    peaks, steps = [run["peak_memory_mib"]["host"] for run in (usual, long)], long["outputs"][0]["step_seconds"]
+    # A block's first step includes the clean pass and the decoding of the block before.
+    blocks = [sum(steps[start : start + 4]) for start in range(0, len(steps), 4)]
+    early, late = statistics.median(blocks[4:24]), statistics.median(blocks[-20:])
+    report(f"{peaks} MiB; a block takes {early * 1e3:.0f} ms early on and {late * 1e3:.0f} ms past frame 1,120")
+    assert peaks[1] < 1.05 * peaks[0] and late < 1.2 * early

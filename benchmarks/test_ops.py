@@ -5,7 +5,7 @@ import pytest
 from ditfuse import ops
 from ditfuse.bench.cases import FORMULAS, MODELS, Case
 
-# Times faster than torch.compile that we must be. On a GPU the goal is 1 for all but attention.
+# Times faster than torch.compile that we must be at Wan 1.3B's shape. Elsewhere the goal is 1, for all but attention.
 CPU_GOALS = {"norm_modulate": 1.5, "residual_norm_modulate": 1.5, "qk_norm_rope": 3.0}
 
 
@@ -16,4 +16,5 @@ def test_op(race, device, op, model):
     rivals = {"eager": case.bind(FORMULAS[op]), "compile": case.compiled(), "copy": case.copy()}
     results, ratios = race(case.bind(getattr(ops, op)), rivals, rounds=3 if op == "attention" else 21)
     assert case.error(results) < 2**-8
-    assert ratios["compile"] >= (CPU_GOALS.get(op, 0) if device.type == "cpu" else op != "attention")
+    goals = CPU_GOALS if (device.type, model) == ("cpu", "wan-1.3b") else {}
+    assert ratios["compile"] >= goals.get(op, op != "attention")

@@ -45,9 +45,16 @@ def tiny_wan(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A family's name -> its checkpoint, which tests must not change."""
-    from support import families
+    from support import families, systems
 
-    return functools.cache(lambda name: families.save(name, tmp_path_factory.mktemp(name)))
+    others = {"mova": systems.save_mova, "longlive": systems.save_longlive}
+
+    @functools.cache
+    def folder(name):
+        with torch.random.fork_rng([]):
+            return others.get(name, functools.partial(families.save, name))(tmp_path_factory.mktemp(name))
+
+    return folder
 
 
 @pytest.fixture

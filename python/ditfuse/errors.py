@@ -20,9 +20,11 @@ class RunError(RuntimeError):
 class DecodingError(RunError):
     """Sampling finished, but decoding did not fit in memory. `pipe.decode(error.latents)` can be tried elsewhere."""
 
-    def __init__(self, reason: str, latents: Any, settings: dict[str, Any]) -> None:
-        super().__init__(reason, latents, settings)
-        self.reason, self.latents, self.settings = reason, latents, settings
+    def __init__(
+        self, reason: str, latents: Any, settings: dict[str, Any], audio: Any, sample_rate: int | None
+    ) -> None:
+        super().__init__(reason, latents, settings, audio, sample_rate)
+        self.reason, self.latents, self.settings, self.audio, self.sample_rate = self.args
 
     def __str__(self) -> str:
         return f"{self.reason}; give this error's .latents to pipe.decode on a larger device, or on the CPU"

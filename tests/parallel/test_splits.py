@@ -13,10 +13,11 @@ import ditfuse
 from ditfuse import InputError
 from ditfuse.runtime.options import EngineOptions
 from ditfuse.runtime.parallel import degrees
-from support.families import DISTINCT, FAMILIES, guided_request
+from support.families import DISTINCT, FAMILIES, guided_request, picture
 from support.loras import save_lora
 from support.ranks import torchrun
 from support.single_files import respelled
+from support.systems import LONGLIVE, MOVA
 
 # The tiny models have 3 heads, and 9, 15 or 45 tokens.
 SPLITS = {
@@ -36,6 +37,16 @@ def cases_for(world, tiny, tmp_path):
     for split in SPLITS[world]:
         cases.append((tiny("wan2.1-t2v"), split, ["a cat"], {**ONE_TOKEN, "num_frames": 1, "guidance_scale": 1}))
         cases.append((tiny("qwen-image"), split, ["a cat"], ONE_TOKEN))
+    cases += [(tiny("mova"), split, ["a cat"], MOVA) for split in SPLITS[world]]
+    cases.append((tiny("mova"), {"num_gpus": world, "use_fsdp_inference": True}, ["a cat"], MOVA))
+    causal = {"transformer_path": tiny("longlive") / "longlive.pt", "num_gpus": world}
+    for engine, changes in (
+        ({}, {"sink_size": 3, "independent_first_frame": True}),
+        ({"dit_layerwise_offload": True}, {"use_relative_rope": True, "image_path": picture()}),
+        ({"enable_cfg_parallel": world != 3}, {"guidance_scale": 2}),
+        ({"kv_cache_quant": "nvfp4"}, {}),
+    ):
+        cases.append((tiny("longlive"), causal | engine, ["a cat"], LONGLIVE | changes))
     # The second expert is not guided, so the ranks change their work midway.
     cases.append(
         (tiny("wan2.2-t2v"), {"num_gpus": world}, ["a"], {**guided_request("wan2.2-t2v"), "guidance_scale_2": 1})
@@ -53,14 +64,14 @@ def cases_for(world, tiny, tmp_path):
     return cases
 
 
-@pytest.mark.parametrize("world", SPLITS)
+@pytest.mark.parametrize("world", [2, *(pytest.param(world, marks=pytest.mark.slow) for world in (3, 4))])
 def test_equal_to_one_rank(tiny, tmp_path, world):
     cases, alone = cases_for(world, tiny, tmp_path), {}
     (tmp_path / "cases").write_bytes(pickle.dumps(cases))
     torchrun(world, Path(__file__).with_name("cases_on_ranks.py"), tmp_path)
     first, *others = (pickle.loads((tmp_path / f"rank{rank}").read_bytes()) for rank in range(world))
     for number, (model, engine, prompts, request) in enumerate(cases):
-        files = {name: path for name, path in engine.items() if name.endswith("_path")}
+        files = {name: path for name, path in engine.items() if name.endswith(("_path", "_quant"))}
         if (key := repr((model, files, prompts, request))) not in alone:
             alone[key] = ditfuse.load(model, dit_precision="fp32", **files).generate_many(prompts, **request)
         for output, expected in zip(first[number][0], alone[key], strict=True):

@@ -1,6 +1,7 @@
 """Ranks that ditfuse starts itself: what survives, and how they end."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
 from support.loras import save_lora
 from support.ranks import torchrun
+from support.systems import LONGLIVE
 
 QUICK = {"height": 32, "width": 48, "num_frames": 9, "num_inference_steps": 2}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
@@ -63,7 +65,29 @@ def test_a_pipeline_outlives_refusals_and_stops_but_not_a_rank(tiny, tmp_path):
         pipeline.generate("cat", **QUICK)
 
 
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "killed"])
+@pytest.mark.slow
+def test_a_stream_on_ranks_takes_a_new_prompt_and_reports_a_fault(tiny, tmp_path):
+    folder, chunks = shutil.copytree(tiny("longlive"), tmp_path / "model"), []
+    engine = {"transformer_path": folder / "longlive.pt", "dit_precision": "fp32", "device": "cpu"}
+    options = {name: value for name, value in LONGLIVE.items() if not name.startswith("shot_")}
+    expected = ditfuse.load(folder, **engine).generate("x", block_prompts=["cat", "dog"], **options).latents
+    with ditfuse.load(folder, **engine, num_gpus=2, text_encoder_cpu_offload=True) as pipeline:
+        for chunk in pipeline.stream("cat", num_frames=13, **options):
+            chunks.append(chunk.latents)
+            pipeline.set_prompt("dog")
+        torch.testing.assert_close(torch.cat(chunks, 2), expected, rtol=0, atol=1e-4)
+        (folder / "text_encoder/model.safetensors").unlink()
+        with pytest.raises(RunError, match="can no longer be read"):
+            pipeline.generate("cat", **options)
+        ranks = [psutil.Process(process.pid) for process in pipeline._team.processes]
+    assert_gone(ranks)
+
+
+@pytest.mark.parametrize(
+    ("sent", "code"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+    ids=["ctrl-c", "killed"],
+)
 def test_no_rank_and_no_file_is_left(tiny_wan, tmp_path, sent, code):
     flags = [*FLAGS, "--num-inference-steps=1000", "--num-gpus=2", "--device=cpu", "--prompt=cat"]
     with subprocess.Popen(

@@ -67,7 +67,7 @@ def test_damage_is_named_before_any_weight_is_read(own_wan, message, monkeypatch
         ({"revision": "main"}, "applies only to a Hub id"),
         ({"seed": 1}, "an option of generate"),
         ({"tp_size": 2}, r"see --sp-degree.* \(only 1 is accepted\)"),
-        ({"transformer_2_path": "low.safetensors"}, "has one transformer"),
+        ({"transformer_2_path": "low.safetensors"}, "transformer_2_path .* has no use for it"),
         ({"text_encoder_precisions": ["bf16", "fp32"]}, "more entries than"),
         ({"kernel_backend": "cuda", "device": "cpu"}, "the cuda backend cannot run"),
     ],

@@ -22,6 +22,7 @@ from support.checkpoints import TINY_DIT, save_wan
 from support.families import DISTINCT, FAMILIES, guided_request
 from support.loras import save_lora
 from support.single_files import respelled
+from support.systems import LONGLIVE, MOVA
 
 QUICK = {"height": 16, "width": 32, "num_frames": 1, "num_inference_steps": 2}
 
@@ -30,8 +31,11 @@ def test_every_family_in_every_mode_on_a_device_that_refuses_strays(tiny, tmp_pa
     jobs = []
     for name in DISTINCT:
         lora = save_lora(tiny(name), tmp_path / f"{name}.safetensors")
-        request = {**guided_request(name), "height": 32, "width": 32, "num_inference_steps": 2}
-        jobs.append((tiny(name), {"lora_path": lora}, request | {"num_frames": 5 if "wan" in name else 1}))
+        request = {**guided_request(name), "height": 32, "width": 32, "num_inference_steps": 2 + (name == "wan2.2-t2v")}
+        jobs.append((tiny(name), {"lora_path": lora}, request | {"num_frames": 5 if "ti2v" in name else 1}))
+    jobs.append((tiny("mova"), {}, {**MOVA, "height": 16, "width": 16, "num_frames": 5, "guidance_scale": 1}))
+    causal = {"transformer_path": tiny("longlive") / "longlive.pt", "kv_cache_quant": "nvfp4"}
+    jobs.append((tiny("longlive"), causal, {**LONGLIVE, "width": 32, "shot_durations": [1, 1]}))
     script = Path(__file__).with_name("offload_on_a_stand_in.py")
     environment = {**os.environ, "PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1"}
     result = subprocess.run([sys.executable, script], input=pickle.dumps(jobs), capture_output=True, env=environment)

@@ -52,7 +52,8 @@ def test_a_sample_depends_only_on_its_own_prompt_and_seed(pipeline):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_frames": 0}, r"from 1 to 4093 \(nearest: 1\)"),
+        ({"num_frames": 0}, r"from 1 to .* \(nearest: 1\)"),
+        ({"num_frames": 4097}, "the limit is 4093"),
         ({"num_frames": 2}, r"1, 5, 9, \.\.\. \(nearest: 1 or 5\)"),
         ({"num_frames": 15}, "nearest: 13 or 17"),
         ({"height": 40}, "height .* is 40; .*nearest: 32 or 48"),

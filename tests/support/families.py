@@ -49,11 +49,11 @@ def wan_22(kind, in_channels, boundary_ratio):
     return kind(**wan_parts(dit), transformer_2=second, boundary_ratio=boundary_ratio)
 
 
-def wan_22_ti2v():
+def wan_22_ti2v(**sizes):
     statistics = {"latents_mean": torch.randn(48).tolist(), "latents_std": (torch.rand(48) + 0.5).tolist()}
     patched = {"is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16}
     vae = {"decoder_base_dim": 8, "z_dim": 48, **statistics, **patched}
-    parts = wan_parts({**TINY_DIT, "in_channels": 48, "out_channels": 48}, vae=vae)
+    parts = wan_parts({**TINY_DIT, "in_channels": 48, "out_channels": 48, **sizes}, vae=vae)
     return diffusers.WanPipeline(**parts, expand_timesteps=True)
 
 

@@ -71,7 +71,7 @@ def generate(job: Job) -> None:
         records = []
         with Progress(talks) as progress, _rescuing_latents(job, folder, options.fps, first):
             chunks = pipeline.run(request, progress.on_step)
-            for output in _saved(chunks, paths, options.num_frames, quality):
+            for output in _saved(chunks, paths, options.num_frames, quality, pipeline.streams_blocks):
                 if paths:
                     print(paths[output.number], flush=True)
                 say(f"seed {output.seed}: {_listed(output.timings)}")
@@ -85,10 +85,19 @@ def generate(job: Job) -> None:
         _dump(flags.perf_dump_path, {**timings, "total": time.perf_counter() - started}, peaks, records)
 
 
-def _saved(chunks: Iterable[Output], paths: list[Path], frames: int, quality: int | None) -> Iterator[Output]:
+def _saved(
+    chunks: Iterable[Output], paths: list[Path], frames: int, quality: int | None, keeps_part: bool
+) -> Iterator[Output]:
     """Writes chunks as they come, and yields each output's last once its file is whole."""
     open_files: dict[int, tuple[contextlib.ExitStack, Callable[[media.Media], None], dict[str, float]]] = {}
-    with contextlib.ExitStack() as unfinished:
+
+    def keep_what_was_made(kind: Any, *_: Any) -> None:
+        for number, (file, *_rest) in open_files.items() if keeps_part and kind is KeyboardInterrupt else ():
+            file.close()
+            print(paths[number], flush=True)
+
+    with contextlib.ExitStack() as unfinished, contextlib.ExitStack() as first_of_all:
+        first_of_all.push(keep_what_was_made)
         for chunk in chunks:
             if paths:
                 if chunk.number not in open_files:
@@ -112,7 +121,14 @@ def _rescuing_latents(job: Job, folder: Path, fps: int, writes: bool) -> Iterato
     except DecodingError as error:
         path = job.latents_path or automatic_path(folder, "latents", ".safetensors")
         if writes and not job.latents_path:
-            Output(np.zeros((0, 0, 0, 3), np.uint8), fps, latents=error.latents, settings=error.settings).save(path)
+            Output(
+                np.zeros((0, 0, 0, 3), np.uint8),
+                fps,
+                error.audio,
+                error.sample_rate,
+                error.latents,
+                settings=error.settings,
+            ).save(path)
         parts = {"--model-path": job.model_path, "--vae-path": job.engine.vae_path, "--latents-path": path}
         words = [str(word) for pair in parts.items() if pair[1] for word in pair]
         command = shlex.join(["ditfuse", "generate", *words, "--vae-tiling", "--device", "cpu"])

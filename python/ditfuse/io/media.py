@@ -91,8 +91,8 @@ def joined(chunks: Sequence[Media]) -> dict[str, Any]:
     return {"frames": frames, "latents": torch.cat(latents, 2) if len(latents) > 1 else next(iter(latents), None)}
 
 
-def read_latents(path: Path) -> tuple[torch.Tensor, dict[str, Any]]:
-    """And the settings, from a .safetensors output."""
+def read_latents(path: Path) -> tuple[torch.Tensor, np.ndarray | None, dict[str, Any]]:
+    """And any sound, and the settings, from a .safetensors output."""
     stored = read_headers([path])
     try:
         settings = json.loads(read_metadata(path)["ditfuse"])
@@ -101,7 +101,7 @@ def read_latents(path: Path) -> tuple[torch.Tensor, dict[str, Any]]:
         raise InputError(f"{path} is not a .safetensors file with latents that ditfuse saved") from None
     if version != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}, and this ditfuse reads {FORMAT_VERSION}; upgrade it")
-    return latents, settings
+    return latents, stored["audio"].read().float().numpy() if "audio" in stored else None, settings
 
 
 def _write_tensors(media: Media, file: Path, settings: dict[str, Any]) -> None:

@@ -113,6 +113,8 @@ def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
         suffix = file.suffix.lower()
         reader = _gguf if suffix == ".gguf" else _pickle if suffix in PICKLES else _safetensors
         for name, tensor in reader(file).items():
+            if ".quantized_weight_" in name:
+                raise InputError(f"{file} has packed NVFP4 weights ({name}), which are not read; use model_te.pt")
             if name in stored:
                 raise InputError(f"{name} is in both {stored[name].file} and {file}")
             stored[name] = tensor
@@ -120,7 +122,10 @@ def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
 
 
 def read_metadata(file: Path) -> dict[str, str]:
-    return {} if file.suffix.lower() in (".gguf", *PICKLES) else _header(file)[0].get("__metadata__") or {}
+    """For a pickle: its plain entries, and as "container" the one that holds the weights."""
+    if file.suffix.lower() in PICKLES:
+        return _unpickled(file)[1]
+    return {} if file.suffix.lower() == ".gguf" else _header(file)[0].get("__metadata__") or {}
 
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:
@@ -147,16 +152,25 @@ def _gguf(file: Path) -> dict[str, Stored]:
     return {name: Stored(file, *entry, stamp) for name, entry in gguf_files.read_header(file).items()}
 
 
-def _pickle(file: Path) -> dict[str, Stored]:
+def _unpickled(file: Path) -> tuple[dict[Any, Any], dict[str, str]]:
     try:
         content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # Unpickling can raise anything.
         reason = "it holds more than tensors, and no code is run" if "GLOBAL" in str(error) else "it is damaged"
         raise InputError(f"{file} cannot be loaded: {reason} ({type(error).__name__})") from None
-    if isinstance(content, dict):
-        content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), dict)), content)
-    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
+    content = content if isinstance(content, dict) else {}
+    notes = {str(key): str(value) for key, value in content.items() if isinstance(value, (str, int, float))}
+    if container := next((key for key in _CONTAINERS if isinstance(content.get(key), dict)), None):
+        content, notes["container"] = content[container], container
+    if not any(isinstance(value, Tensor) for value in content.values()):
         raise InputError(f"{file} holds no tensors at its top level, or under {', '.join(_CONTAINERS)}")
+    if notes.get("checkpoint_format") == "longlive_generator_te_nvfp4":
+        raise InputError(f"{file} is in LongLive's obsolete format, longlive_generator_te_nvfp4; use model_te.pt")
+    return content, notes
+
+
+def _pickle(file: Path) -> dict[str, Stored]:
+    content = _unpickled(file)[0]
     kinds, stored = {dtype: kind for kind, dtype in (PLAIN | FP8).items()}, {}
     for name, value in content.items():
         if isinstance(value, (Tensor, int, float)) and (isinstance(value, Tensor) or str(name).endswith(".alpha")):

@@ -50,6 +50,8 @@ class Tokens:
     A model goes through one wherever tokens meet, so that they can be spread over ranks from outside.
     """
 
+    holds_all = True
+
     def __init__(self, *lengths: int) -> None:
         self.lengths = lengths
 
@@ -64,6 +66,22 @@ class Tokens:
     def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
         """Of our tokens to the whole sequence."""
         return ops.attention(q, k, v, out=out)
+
+    def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention to the whole sequence, of queries that every rank has. k and v are our tokens'."""
+        return ops.attention(q, k, v, out=q)
+
+    def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """From our tokens with all heads to all tokens with our heads."""
+        return tensors
+
+    def to_tokens(self, x: Tensor, out: Tensor) -> Tensor:
+        """The way back."""
+        return x if x is out else out.copy_(x)
+
+    def largest(self, values: Tensor) -> Tensor:
+        """Element by element, over the ranks."""
+        return values
 
 
 # Called with the length of each segment.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, grid_rotation, timestep_features
+from .key_cache import KeyCache
 from .layers import Linear, Mlp, Shapes, Split, Tokens, configured, silu_
 
 
@@ -66,19 +67,28 @@ class WanLayout(NamedTuple):
     tokens: Tokens
     rotation: Rotation
     timestep_index: Tensor | None = None  # [S]: which timestep each has, if there are several
+    cache: KeyCache | None = None  # of earlier blocks of frames, for a causal model
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: WanConfig) -> None:
+    def __init__(self, config: WanConfig, layer: int) -> None:
         super().__init__()
-        self.heads, self.eps, width = config.num_attention_heads, config.eps, config.width
+        self.layer, self.heads, self.eps, width = layer, config.num_attention_heads, config.eps, config.width
         self.qkv, self.out = Linear(width, 3 * width), Linear(width, width)
         self.q_weight, self.k_weight = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
 
-    def forward(self, x: Tensor, layout: WanLayout) -> Tensor:
+    def _normalise(self, q: Tensor, k: Tensor, rotation: Rotation | None, k_out: Tensor) -> None:
+        cos, sin = rotation or (None, None)
+        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, eps=self.eps, out=(q, k_out))
+
+    def forward(self, x: Tensor, layout: WanLayout) -> Tensor | None:
+        """None where only the cache was wanted."""
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *layout.rotation, eps=self.eps, out=(q, k))
-        return self.out(layout.tokens.attention(q, k, v, out=x.view(q.shape)).flatten(2))
+        if layout.cache is None:
+            self._normalise(q, k, layout.rotation, k)
+            return self.out(layout.tokens.attention(q, k, v, out=x.view(q.shape)).flatten(2))
+        y = layout.cache.attend(self.layer, (q, k, v), self._normalise, layout.rotation, layout.tokens, x.view(q.shape))
+        return None if y is None else self.out(y.flatten(2))
 
 
 class KeysValues(nn.Module):
@@ -116,7 +126,7 @@ class WanBlock(nn.Module):
         super().__init__()
         self.eps = config.eps
         self.modulation = nn.Parameter(torch.zeros(1, 6, config.width))
-        self.self_attention = SelfAttention(config)
+        self.self_attention = SelfAttention(config, layer)
         self.cross_norm = nn.LayerNorm(config.width) if config.cross_attn_norm else None
         self.cross_attention = CrossAttention(config, layer)
         self.ffn = Mlp(config.width, config.ffn_dim, config.width)
@@ -126,6 +136,8 @@ class WanBlock(nn.Module):
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
         eps, index = self.eps, layout.timestep_index
         y = self.self_attention(ops.norm_modulate(x, scale, shift, eps=eps, index=index), layout)
+        if y is None:
+            return x
         if self.cross_norm is None:
             y.copy_(ops.gated_residual(x, y, gate, index=index, out=x))
         else:
@@ -204,13 +216,23 @@ class WanDiT(nn.Module):
     def grid(self, shape: Sequence[int]) -> list[int]:
         return [size // patch for size, patch in zip(shape[2:], self.config.patch_size, strict=True)]
 
+    def rotation(self, times: Sequence[float], shape: Sequence[int], device: torch.device) -> Rotation:
+        """For frames at these positions in time."""
+        (_, rows, columns), head = self.grid(shape), self.config.attention_head_dim
+        spatial = head // 6 * 2
+        return grid_rotation((times, range(rows), range(columns)), (head - 2 * spatial, spatial, spatial), device)
+
     def layout(
-        self, shape: Sequence[int], device: torch.device, split: Split = Tokens, first_frame_apart: bool = False
+        self,
+        shape: Sequence[int],
+        device: torch.device,
+        split: Split = Tokens,
+        first_frame_apart: bool = False,
+        times: Sequence[float] | None = None,
     ) -> WanLayout:
         """For latents of this shape. With `first_frame_apart`, there are two timesteps: that frame's and the rest's."""
-        grid, head = self.grid(shape), self.config.attention_head_dim
-        tokens, spatial = split(math.prod(grid)), head // 6 * 2
-        cos, sin = grid_rotation([range(size) for size in grid], (head - 2 * spatial, spatial, spatial), device)
+        grid = self.grid(shape)
+        tokens, (cos, sin) = split(math.prod(grid)), self.rotation(times or range(grid[0]), shape, device)
         index = (torch.arange(len(cos), device=device) >= grid[1] * grid[2]).int() if first_frame_apart else None
         rotation = tokens.take(cos, 0), tokens.take(sin, 0)
         return WanLayout(tokens, rotation, None if index is None else tokens.take(index, 0))
@@ -242,4 +264,6 @@ class WanDiT(nn.Module):
         x, block_time, time = self.embed(latents, timesteps, text, layout)
         for block in self.blocks:
             x = block(x, block_time, text, layout)
+        if layout.cache is not None and layout.cache.stores_through is not None:
+            return latents.new_zeros(1)  # A pass that only fills the cache has no use for a velocity.
         return self.head(x, time, latents.shape, layout)

@@ -78,6 +78,10 @@ class WanParts(Pipeline):
             "num_frames": (1 + (frames - 1) * time, frames * time),
         }
 
+    def require_image(self, options: SamplingOptions) -> None:
+        if self.needs_image and options.image_path is None:
+            raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
+
     def encode(self, prompt: str) -> Tensor:
         """[1, tokens, text_dim]. The encoder masks padding out, so none is given to it."""
         text = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
@@ -143,6 +147,7 @@ class WanPipeline(WanParts):
             self.extras.add("image_path")
         if boundary is not None:
             self.extras |= {"guidance_scale_2", "boundary_ratio"}
+            self.engine_extras = ("transformer_2_path",)
             ratio = parse_value("boundary_ratio", number(0, 1), boundary)
             self.defaults = dataclasses.replace(self.defaults, boundary_ratio=ratio)
 
@@ -156,8 +161,7 @@ class WanPipeline(WanParts):
         return "Wan2.1-T2V-14B" if self.dit.outline.width >= 5120 else "Wan2.1-T2V-1.3B"
 
     def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
-        if self.needs_image and options.image_path is None:
-            raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
+        self.require_image(options)
         changes: dict[str, Any] = {}
         if steps := options.dmd_denoising_steps:
             if "flow_shift" in given or ("num_inference_steps" in given and options.num_inference_steps != len(steps)):

@@ -24,7 +24,10 @@ class Worker:
 
     def _ask(self, kind: str, content: Any) -> bool:
         self.tell(kind, content)
-        return pickle.loads(self._link.recv_bytes())
+        goes_on, calls = pickle.loads(self._link.recv_bytes())
+        for method, arguments in calls:
+            getattr(self._pipeline, method)(*arguments)
+        return goes_on
 
     def open(self, port: int, model_path: str, engine: Any) -> None:
         import torch.distributed as dist

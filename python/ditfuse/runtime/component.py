@@ -36,7 +36,7 @@ class Component:
     """Every tensor of the module belongs to exactly one unit: a block, the rest, or a vocabulary table."""
 
     def __init__(self, name: str, role: Role, part: Part, build: Builder, device: torch.device, dtype: torch.dtype):
-        self.name, self.role, self.device, self.dtype, self._part = name, role, device, dtype, part
+        self.name, self.role, self.device, self.dtype, self.part = name, role, device, dtype, part
         self.placement = Placement()
         self._contents: Contents | None = None
         self._units: list[Unit] = []
@@ -51,13 +51,13 @@ class Component:
             # Only parameters go to the meta device, since no checkpoint has the buffers that a module computes.
             with torch.inference_mode(False), torch.random.fork_rng([]), torch.device("cpu"):  # noqa: SIM117
                 with accelerate.init_empty_weights(include_buffers=False):
-                    module: Any = build(self._part.config)
-                    if self._part.replaces and hasattr(module, "resized"):
+                    module: Any = build(self.part.config)
+                    if self.part.replaces and hasattr(module, "resized"):
                         module = module.resized(self._read_contents(module))
         except InputError:
             raise
         except Exception as error:  # Each library has its own way to reject a config.
-            what = self._part.label if self._part.replaces else f"{self._part.label}/config.json"
+            what = self.part.label if self.part.replaces else f"{self.part.label}/config.json"
             raise InputError(f"{what} does not describe a model that can be built: {first_line(error)}") from None
         for ours, shared in getattr(module, "shared_modules", {}).items():
             module.set_submodule(ours, module.get_submodule(shared))
@@ -65,7 +65,7 @@ class Component:
 
     def _read_contents(self, module: nn.Module) -> Contents:
         if self._contents is None:
-            self._contents = Contents(module, read_headers(self._part.files()), self._part.label)
+            self._contents = Contents(module, read_headers(self.part.files()), self.part.label)
         return self._contents
 
     def verify(self) -> None:

@@ -52,6 +52,8 @@ class Family(abc.ABC):
     engine_extras: Collection[str] = ()  # the same, of the engine options
     fp16_works = True
     ring_works = True
+    streams_blocks = False  # It makes frames a block at a time, and they are worth keeping if it is interrupted.
+    max_frames = 4093  # as far as Wan's own table of positions reaches
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         self.checkpoint, self.engine, self.device = checkpoint, engine, device
@@ -98,6 +100,9 @@ class Family(abc.ABC):
                     f"the parts of {self.checkpoint.source} do not fit: the transformer takes {taken} {kind} "
                     f"channels, and would be given {supplied}"
                 )
+
+    def check_loras(self, paths: Collection[str]) -> None:  # noqa: B027
+        """May object to files that fit."""
 
     def needed(self, options: SamplingOptions) -> list[Component]:
         """Those that a request with these options runs."""

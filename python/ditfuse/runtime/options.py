@@ -17,6 +17,7 @@ from .unsupported import UNSUPPORTED
 
 MAX_TEXT = 100_000
 MAX_SIDE = 8192
+MAX_FRAMES, MAX_BLOCKS = 10_000_001, 400_000
 MAX_SEED = 2**63 - 1
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -147,6 +148,9 @@ class MemoryOptions:
     vae_cpu_offload: bool | None = option(boolean, "keep the VAE off the device except while it runs")
     pin_cpu_memory: bool = option(boolean, "pin offloaded weights, for faster copies (default true)", True)
     vae_tiling: bool = option(boolean, "decode in tiles: less memory, slightly different pixels", False)
+    kv_cache_quant: str = option(
+        choice("off", "nvfp4", false="off", true="nvfp4", int4="nvfp4"), "LongLive: off (default) or nvfp4", "off"
+    )
 
 
 @dataclass(frozen=True)
@@ -216,7 +220,7 @@ class SamplingOptions:
     negative_prompt: str = option(text, "what guidance steers away from")
     height: int = option(number(1, MAX_SIDE, whole=True), "in pixels; for most models a multiple of 16")
     width: int = option(number(1, MAX_SIDE, whole=True), "the same")
-    num_frames: int = option(number(1, 4093, whole=True), "for Wan 1, 5, 9, ...")
+    num_frames: int = option(number(1, MAX_FRAMES, whole=True), "for a video, 1, 5, 9, ...")
     fps: int = option(number(1, 240, whole=True), "playback rate")
     num_inference_steps: int = option(number(1, 1000, whole=True), "denoising steps")
     guidance_scale: float = option(number(0, 100), "as in the model's reference pipeline")
@@ -232,6 +236,22 @@ class SamplingOptions:
     cfg_normalization: float | None = option(_switch_or_factor, "Z-Image: caps the guided norm at this many times")
     condition_path: str | None = option(nonblank, "Ming: prompts that were encoded before; then no prompt is needed")
     save_condition_path: str | None = option(nonblank, "Ming: write the encoded prompts to this .safetensors file")
+    block_prompts: tuple[str, ...] | None = option(several(nonblank), "LongLive: a prompt for each block of frames")
+    shot_prompts: tuple[str, ...] | None = option(several(nonblank), "LongLive: a prompt for each shot, with cuts")
+    shot_durations: tuple[int, ...] | None = option(
+        several(number(1, MAX_BLOCKS, whole=True)), "their lengths in blocks"
+    )
+    shots_path: str | None = option(nonblank, "those three from JSON or YAML, or a line of text for each block")
+    scene_cut_prefix: str = option(text, "LongLive: a block's prompt that starts with this is a cut")
+    num_frame_per_block: int = option(number(1, 1024, whole=True), "LongLive: in latent frames (default 8)")
+    local_attn_size: int = option(number(-1, 4096, whole=True), "LongLive: latent frames in the cache (32)")
+    sink_size: int = option(number(0, 4096, whole=True), "LongLive: how many of the first are never evicted (8)")
+    multi_shot_sink: bool = option(boolean, "LongLive: keep the start of the current shot too (true)")
+    multi_shot_rope_offset: float = option(number(0, 10**6), "LongLive: the jump in time at a cut (8)")
+    shot_clean_recache: bool = option(boolean, "LongLive: after a cut, forget all but the sink (false)")
+    use_relative_rope: bool = option(boolean, "LongLive: time counts places in the cache (false)")
+    t_scale: float = option(number(0.001, 1000), "LongLive: multiplies positions in time (1)")
+    independent_first_frame: bool = option(boolean, "LongLive: without an image, make the first frame alone (false)")
 
 
 Options = TypeVar("Options")

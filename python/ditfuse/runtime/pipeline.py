@@ -20,6 +20,7 @@ from . import devices, loras, memory
 from .component import Component
 from .denoise import StepCallback
 from .family import Family
+from .loras import Choice
 from .options import EngineOptions, SamplingOptions, label, nonblank, parse_value, updated
 from .output import Output, whole_outputs
 from .parallel import degrees as parallel
@@ -36,7 +37,7 @@ class Pipeline(Family):
     degrees = parallel.Degrees()
     _team: Team | None = None
     _closed = _prepared = False
-    _loras: tuple[loras.Choice, ...] = ()
+    _loras: tuple[Choice, ...] = ()
 
     def generate(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Output:
         """One video or picture. `on_step(done, total, latents)` sees each step, and may raise to stop."""
@@ -51,6 +52,16 @@ class Pipeline(Family):
     def stream(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Iterator[Output]:
         """One video, a few frames at a time, as they are decoded."""
         return self.run(self._single(prompt, options), on_step)
+
+    def set_prompt(self, prompt: str) -> None:
+        """While a stream runs: from its next block on, in place of its prompts. Only LongLive makes blocks."""
+        raise InputError(f"{self.model_id} makes all its frames together, so its prompt cannot change midway")
+
+    def pass_to_ranks(self, method: str, *arguments: Any) -> bool:
+        """If ranks do this pipeline's work, have the first make this call when it next reports."""
+        if self._team:
+            self._team.posted.append((method, arguments))
+        return self._team is not None
 
     def decode(self, latents: Tensor | str | os.PathLike[str]) -> Output:
         """The frames of an output's latents, or of those in a .safetensors file that ditfuse saved."""
@@ -72,6 +83,8 @@ class Pipeline(Family):
         checked = [parse_value("prompt", nonblank, prompt) for prompt in listed]
         options, picture = checked_options(self.defaults, given, self.model_id, self.extras, self.size_rules)
         options = self.settled(options, [name for name, value in given.items() if value is not None])
+        if options.num_frames > self.max_frames:
+            raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {self.max_frames}")
         self.scheduler(options)
         if given.get("negative_prompt") and not self.is_guided(options):
             warnings.warn("the negative prompt has no effect while classifier-free guidance is off", DitfuseWarning, 2)
@@ -79,8 +92,9 @@ class Pipeline(Family):
 
     def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
         settings: dict[str, Any] = {}
+        sound = None
         if not isinstance(latents, Tensor):
-            latents, settings = media.read_latents(Path(latents).expanduser())
+            latents, sound, settings = media.read_latents(Path(latents).expanduser())
         usual = self.latent_shape(self.defaults)
         if latents.ndim != len(usual) or latents.shape[:2] != usual[:2] or not latents.numel():
             raise InputError(f"the latents are {list(latents.shape)}, and {self.model_id}'s are like {list(usual)}")
@@ -88,17 +102,16 @@ class Pipeline(Family):
         size = {"height": latents.shape[-2] * scale, "width": latents.shape[-1] * scale, "fps": fps}
         options = dataclasses.replace(updated(self.defaults, size), num_frames=self.frame_count(latents))
         settings = {**settings, "vae_tiling": self.engine.vae_tiling, "vae_precision": self.engine.vae_precision}
-        return Request([str(settings.get("prompt", "latents"))], options, None, latents.float().cpu(), settings)
+        return Request([str(settings.get("prompt", "latents"))], options, None, latents.float().cpu(), sound, settings)
 
     def check_engine(self) -> None:
         """The engine options against this model, once its components are known."""
-        engine, names = self.engine, [component.name for component in self.components]
+        engine = self.engine
         if engine.dit_precision == "fp16" and not self.fp16_works:
             raise InputError(f"{self.model_id}'s activations overflow fp16; use --dit-precision bf16 or fp32")
-        if engine.transformer_2_path and "transformer_2" not in names:
-            raise InputError(f"transformer_2_path ({label('transformer_2_path')}): {self.model_id} has one transformer")
-        if engine.tokenizer_path and "tokenizer_path" not in self.engine_extras:
-            raise InputError(f"tokenizer_path (--tokenizer-path): {self.model_id} uses the one in its own folder")
+        for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant"):
+            if getattr(engine, name) != getattr(EngineOptions, name) and name not in self.engine_extras:
+                raise InputError(f"{name} ({label(name)}) is not supported by {self.model_id}, which has no use for it")
         if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in self.components), 1):
             raise InputError(f"--text-encoder-precisions has more entries than {self.model_id} has text encoders")
         if parallel.asks_for_ranks(engine):
@@ -115,7 +128,7 @@ class Pipeline(Family):
             for component in self._needed(request):
                 component.verify()
             chosen = loras.choices(engine.lora_path, engine.lora_scale, engine.lora_target, engine.lora_alpha)
-            deltas = loras.resolve(chosen, self.components)
+            deltas = self._deltas(chosen)
             if self.degrees.world > 1 and not launched():
                 self._team = Team(self.degrees.world, engine.master_port, (self.checkpoint.source, engine))
                 self._team.call("prepare", request, on_report=self._announcing(on_plan))
@@ -159,7 +172,7 @@ class Pipeline(Family):
             component.stage()
 
     @property
-    def loras(self) -> tuple[loras.Choice, ...]:
+    def loras(self) -> tuple[Choice, ...]:
         return self._loras
 
     def set_lora(self, lora_path: Any, lora_scale: Any = None, lora_target: Any = None, lora_alpha: Any = None) -> None:
@@ -168,7 +181,7 @@ class Pipeline(Family):
         parsed = updated(EngineOptions(), given)
         chosen = loras.choices(parsed.lora_path, parsed.lora_scale, parsed.lora_target, parsed.lora_alpha)
         with self.running("setting a LoRA"):
-            deltas = loras.resolve(chosen, self.components)
+            deltas = self._deltas(chosen)
             if self._team:
                 self._team.call("set_lora", *(getattr(parsed, name) for name in given))
             else:
@@ -177,6 +190,11 @@ class Pipeline(Family):
                     for component, changes in deltas.items():
                         all_of_them.callback(component.set_deltas, changes)
         self._loras = chosen
+
+    def _deltas(self, chosen: tuple[Choice, ...]) -> dict[Component, Any]:
+        if chosen:
+            self.check_loras([choice.path for choice in chosen])
+        return loras.resolve(chosen, self.components)
 
     def remove_lora(self) -> None:
         """Restore the checkpoint's weights, bit for bit."""

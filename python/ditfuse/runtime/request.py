@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     options: SamplingOptions
     picture: Image.Image | None = None  # already of the output's shape, but not of its size
     latents: torch.Tensor | None = None  # to be decoded, with no sampling
+    audio: np.ndarray | None = None  # that goes with them, at the settings' sample_rate
     settings: Mapping[str, Any] | None = None  # that made those latents
     trace: TraceRequest | None = None
 

@@ -111,12 +111,13 @@ class Runner:
 
     def _decoded(self, decoder: Decoder, sampled: Sampled, number: int, settings: dict[str, Any]) -> Iterator[Output]:
         pipeline, latents = self._pipeline, sampled.latents.cpu()
-        fps, audio, rate = settings.get("fps", self._options.fps), None, None
+        fps, audio, rate = self._options.fps, self._request.audio, settings.get("sample_rate")
         if sampled.audio_latents is not None:
             audio, rate = self._stage("decoding", lambda: pipeline.decode_audio(sampled.audio_latents, self._options))
         first: dict[str, Any] = {"audio": audio, "sample_rate": rate, "latents": latents}
         remaining = pipeline.frame_count(latents, not decoder.started)
-        frames = self._frames_in_the_memory_left(decoder, sampled, settings)
+        frames = self._frames_in_the_memory_left(decoder, sampled, settings, (audio, rate))
+        frames = _as_one(frames) if pipeline.streams_blocks else frames
         while (pixels := self._stage("decoding", lambda: next(frames, None))) is not None:
             remaining -= len(pixels)
             ends = {"number": number, "final": sampled.final and remaining == 0}
@@ -125,7 +126,7 @@ class Runner:
             first = {}
 
     def _frames_in_the_memory_left(
-        self, decoder: Decoder, sampled: Sampled, settings: dict[str, Any]
+        self, decoder: Decoder, sampled: Sampled, settings: dict[str, Any], sound: tuple[Any, Any]
     ) -> Iterator[np.ndarray]:
         """Sampling is already paid for, so running out of memory costs first time, then exactness, and never work."""
         pipeline, delivered, reason = self._pipeline, 0, ""
@@ -148,7 +149,11 @@ class Runner:
                 if not devices.is_out_of_memory(error):
                     raise
                 reason = first_line(error)  # Leaving the handler frees what its traceback held.
-        raise DecodingError(f"out of memory while decoding ({reason})", sampled.latents.cpu(), settings)
+        raise DecodingError(f"out of memory while decoding ({reason})", sampled.latents.cpu(), settings, *sound)
+
+
+def _as_one(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    yield np.concatenate(list(chunks))
 
 
 def _raise(error: BaseException) -> None:

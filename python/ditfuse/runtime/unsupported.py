@@ -11,7 +11,7 @@ _BY_REASON = {
         performance_mode=auto|manual""",
     "a LoRA is known by its path, which may end in a file's name, and is merged": """
         lora_nickname=default lora_merge_mode=auto|merge lora_weight_name""",
-    "no model here has a cache of keys": "kv_cache_quant=off",
+    "give each shot's length with --shot-durations": "chunks_per_shot=0",
     "guidance follows the reference pipeline": "guidance_rescale=0 cfg_gate_step",
     "ditfuse keeps the model's maths and precision, and may only round differently": """
         quality=lossless enable_teacache=false cache_dit_config enable_cache_dit=false cache_dit_params

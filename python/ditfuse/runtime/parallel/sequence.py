@@ -3,6 +3,7 @@
 Tokens and heads that do not divide are shared unevenly, so nothing is padded and nothing needs a mask.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ def merged(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, 
 class SharedTokens(Tokens):
     """Rank u of Ulysses group r is number r * ulysses.size + u of `everyone`, and holds that share of each segment."""
 
+    holds_all = False
+
     def __init__(self, everyone: Axis, ulysses: Axis, ring: Axis, *lengths: int) -> None:
         super().__init__(*lengths)
         self.everyone, self.ulysses, self.ring = everyone, ulysses, ring
@@ -58,8 +61,16 @@ class SharedTokens(Tokens):
             q = self._around_the_ring(q, k, v) if self.ring.size > 1 else ops.attention(q, k, v, out=q)
         return self.to_tokens(q, out)
 
+    def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        outputs, lses = (all_gathered(part, self.everyone) for part in ops.attention(q, k, v, return_lse=True))
+        return functools.reduce(merged, zip(outputs, lses, strict=True))[0].to(q.dtype)
+
+    def largest(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.everyone.group)
+        return values
+
     def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """From our tokens with all heads to the group's tokens with our heads, in one all-to-all for all of them."""
+        """Within the Ulysses group, in one all-to-all for all of the tensors."""
         (batch, tokens, heads, width), count = tensors[0].shape, len(tensors)
         split = shares(heads, self.ulysses.size)
         outgoing = [(tokens, batch, count, theirs, width) for theirs in split]
@@ -72,7 +83,6 @@ class SharedTokens(Tokens):
         return received.view(sum(self._ulysses_tokens), *each).transpose(0, 1).unbind(2)
 
     def to_tokens(self, x: Tensor, out: Tensor) -> Tensor:
-        """The way back."""
         (batch, tokens, heads, width), ours = out.shape, x.shape[2]
         split, outgoing = shares(heads, self.ulysses.size), [(n, batch, ours, width) for n in self._ulysses_tokens]
         send = x.transpose(0, 1).to(out.dtype).contiguous().view(-1)

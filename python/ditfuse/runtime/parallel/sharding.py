@@ -29,6 +29,10 @@ def shard(module: Any, blocks: Sequence[tuple[nn.Module, Unit]], mesh: Any, devi
     for block in module.shards:
         block.to_empty(device=device)
     read(module, (weight for _, unit in blocks for weight in unit.weights), device)
+    # FSDP2 joins the blocks to their root at the root's first call, and some pipelines call only the blocks.
+    module.forward = lambda: None
+    module()
+    del module.forward
 
 
 def read(module: nn.Module, weights: Iterable[Weight], device: torch.device) -> None:

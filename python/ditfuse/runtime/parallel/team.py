@@ -3,6 +3,7 @@
 The caller is not a rank. It is never stuck in a collective, so it can always notice a death or an interrupt.
 """
 
+import collections
 import contextlib
 import multiprocessing.connection
 import os
@@ -41,6 +42,7 @@ class Team:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _end, self.processes, self._links)
         self._busy = False
+        self.posted: collections.deque[Any] = collections.deque()  # calls for rank 0, sent with our next word
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         threads = max(torch.get_num_threads() // world, 1)
@@ -85,6 +87,7 @@ class Team:
         return results
 
     def run(self, request: Any, on_step: Callable[..., None] | None) -> Iterator[Any]:
+        self.posted.clear()
         return self._converse(("run", (request, on_step is not None)), on_step, [])
 
     def _converse(self, command: Any, on_report: Callable[..., None] | None, results: list[Any]) -> Iterator[Any]:
@@ -109,7 +112,7 @@ class Team:
                                 on_report(*content)
                         except (Exception, GeneratorExit) as error:
                             failure = error
-                        self._send(rank, failure is None)
+                        self._send(rank, (failure is None, [self.posted.popleft() for _ in range(len(self.posted))]))
                     elif kind == "note":
                         warnings.warn(content, DitfuseWarning, 2)
                     elif kind == "fatal":

@@ -1,0 +1,88 @@
+"""CPU ranks of one thread each against one such rank, and the bytes that each split sends."""
+
+import json
+import math
+import os
+import statistics
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import ditfuse
+from large_files import generated, save_large_wan
+from support.checkpoints import TINY_DIT, WAN_1_3B, save_wan
+from support.ranks import torchrun
+
+SPLITS = {"cfg": "--enable-cfg-parallel", "ulysses": "--ulysses-degree 2", "ring": "--ring-degree 2"}
+
+
+def test_two_ranks_against_one(tmp_path, report):
+    save_large_wan(tmp_path / "wan", {**WAN_1_3B, "num_layers": 1}, torch.float32)
+    flags = (
+        "--prompt cat --height 480 --width 832 --num-frames 1 --num-inference-steps 4 --dit-precision fp32 --device cpu"
+    )
+    seconds, speedups = {}, {}
+    for name, split in {"one": "", **SPLITS}.items():
+        more = f"{flags} {split} --output-file-path {name}.safetensors"
+        run = generated(tmp_path / "wan", more, tmp_path, os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+        seconds[name] = statistics.median(run["outputs"][0]["step_seconds"][1:])
+        speedups[name] = seconds["one"] / seconds[name]
+        torch.testing.assert_close(*(load_file(tmp_path / f"{n}.safetensors")["latents"] for n in ("one", name)))
+    report("  ".join(f"{name} {seconds[name]:.2f} s a step ({speedups[name]:.2f}x)" for name in seconds))
+    assert min(speedups[name] for name in SPLITS) >= 1.8
+
+
+def values_sent_in_attention(tokens, width, layers, cfg, ring, ulysses):
+    """By one rank in one guided step."""
+    held = tokens * width / (ring * ulysses)
+    return 2 / cfg * layers * held * (4 * (ulysses - 1) / ulysses + 2 * (ring - 1))
+
+
+COUNTED = [(1, 1, 4), (1, 4, 1), (1, 2, 2), (2, 1, 2), (2, 2, 1)]
+
+
+def count_bytes(folder):
+    """On each of four ranks."""
+    sent, counts, all_to_all, batch = [0], [], dist.all_to_all_single, dist.batch_isend_irecv
+
+    def counted_all_to_all(received, send, incoming, outgoing, group):
+        sent[0] += (sum(outgoing) - outgoing[dist.get_rank(group)]) * send.itemsize
+        return all_to_all(received, send, incoming, outgoing, group=group)
+
+    def counted_batch(operations):
+        sent[0] += sum(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
+        return batch(operations)
+
+    dist.all_to_all_single, dist.batch_isend_irecv = counted_all_to_all, counted_batch
+    for cfg, ring, ulysses in COUNTED:
+        split, sent[0] = {"enable_cfg_parallel": cfg == 2, "ring_degree": ring, "ulysses_degree": ulysses}, 0
+        with ditfuse.load(folder, device="cpu", **split) as pipeline:
+            pipeline.generate("cat", height=64, width=64, num_frames=5, num_inference_steps=1)
+        counts.append(sent[0])
+    if dist.get_rank() == 0:
+        print(json.dumps(counts))
+
+
+def test_bytes_sent_in_a_step(tmp_path, report):
+    """Counted on a tiny model, which checks the formula. The figures for Wan 14B at 720p are calculated from it."""
+    folder = save_wan(tmp_path / "wan", {**TINY_DIT, "num_attention_heads": 4})
+    counts = json.loads(torchrun(4, __file__, folder).stdout)
+    assert counts == pytest.approx([2 * values_sent_in_attention(32, 80, 2, *split) for split in COUNTED])
+    report(f"counted for (cfg, ring, ulysses): {dict(zip(COUNTED, counts, strict=True))}")
+    tokens, width, ffn, layers = 75600, 5120, 13824, 40
+    flops = 2 * layers * tokens * (4 * tokens * width + 12 * width**2 + 4 * width * ffn)
+    for split in ((2, 1, 1), (1, 1, 8), (1, 8, 1), (2, 1, 4), (2, 4, 8), (1, 8, 8)):
+        # 600 TFLOP/s a GPU; Ulysses within a machine at 300 GB/s; the ring at 40 GB/s, hidden behind the attention.
+        gpus, (cfg, ring, ulysses) = math.prod(split), split
+        sent = 2 * values_sent_in_attention(tokens, width, layers, *split)
+        inside = 2 * values_sent_in_attention(tokens / ring, width, layers, cfg, 1, ulysses)
+        attention, link = 8 * layers * tokens**2 * width / 600e12 / gpus, 300e9 if gpus <= 8 else 40e9
+        step = flops / 600e12 / gpus + inside / 300e9 + max((sent - inside) / link - attention * (ring - 1) / ring, 0)
+        report(f"calculated, {split}: {sent / 1e9:.1f} GB a rank, {step:.2f} s a step, {flops / 600e12 / step:.1f}x")
+
+
+if __name__ == "__main__":
+    count_bytes(sys.argv[1])
