@@ -13,7 +13,7 @@ from .families import picture_vae
 
 SPECIAL = ["<|role_end|>", "<role>", "</role>", "<imagePatch>", "<image>", "</image>"]
 THINKER = {
-    "hidden_size": 16,
+    "hidden_size": 14,
     "num_hidden_layers": 3,
     "vocab_size": 264,
     "num_attention_heads": 4,
@@ -33,7 +33,7 @@ THINKER = {
     "max_position_embeddings": 1024,
     "image_patch_token": 259,
 }
-CONDITION_WIDTH = 10
+CONDITION_WIDTH = 16  # As the tiny Z-Image has, so that its LoRAs fit.
 REQUEST = {"height": 48, "width": 80, "num_inference_steps": 3}
 
 

@@ -1,6 +1,7 @@
 """Every stage against what the authors' code computed."""
 
 import json
+import re
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ def test_every_stage(case):
 
 
 @cases("ming")
-def test_the_command_line_streaming_a_folder_with_no_byt5(case, tmp_path):
+def test_the_command_line_streaming_a_folder_with_no_byt5(case, tmp_path, capsys):
     (settings, options, theirs), path = read(case), tmp_path / "out.safetensors"
     (folder := tmp_path / "ming").mkdir()
     for entry in (case.parent / "checkpoint").iterdir():
@@ -94,5 +95,6 @@ def test_the_command_line_streaming_a_folder_with_no_byt5(case, tmp_path):
     # A case that has glyphs, and no record of the same request without them, needs the whole folder.
     prefix = "no_glyph." if "no_glyph.image" in theirs else ""
     assert main(["generate", f"--model-path={folder if prefix else case.parent / 'checkpoint'}", *flags]) == 0
+    assert re.search("thinker [^,]* layer by layer", capsys.readouterr().err)
     close(load_file(path)["latents"], theirs[prefix + "final_latents"])
     assert same_picture(load_file(path)["frames"].numpy(), theirs[prefix + "image"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._version import __version__
 from ..errors import InputError
 from .destination import atomic_write, check_writable
-from .tensors import read_headers, read_metadata
+from .tensors import Stored, read_headers, read_metadata
 
 FORMAT_VERSION = 1
 _KEY = "ditfuse_conditions"
@@ -46,7 +46,8 @@ class ConditionFile:
             raise InputError(f"{path} has format version {version}, and this ditfuse reads {FORMAT_VERSION}")
         if not isinstance(prompts, list) or not prompts or not all(isinstance(p, str) and p.strip() for p in prompts):
             raise InputError(f"{path} is damaged: it must list one or more prompts")
-        stored, self._path, self._stored = read_headers([path]), path, {}
+        stored, self._path = read_headers([path]), path
+        self._stored: dict[str, Stored] = {}
         for number, prompt in enumerate(prompts):
             tensor = stored.get(f"condition.{number}")
             if prompt in self._stored or not (tensor and tensor.kind == "F32" and tensor.nbytes):

@@ -15,7 +15,7 @@ TEMPLATE = (
     "<role>HUMAN</role>{}<|role_end|><role>ASSISTANT</role>"
 )
 PATCH = "<imagePatch>"
-_QUOTES = ('""', "\u2018\u2019", "\u201c\u201d")
+_QUOTES = (('"', '"'), ("\u2018", "\u2019"), ("\u201c", "\u201d"))
 
 
 class PromptTokenizer:
