@@ -12,7 +12,7 @@ from ..runtime.options import EngineOptions, SamplingOptions
 from . import parts
 from .picture import PicturePipeline, picture_defaults
 
-DEFAULTS = {"Qwen-Image": picture_defaults(50, 4.0, " "), "Qwen-Image-2512": picture_defaults(50, 4.0, " ")}
+DEFAULTS = {"Qwen-Image": picture_defaults(50, 4.0, " ")}
 # What the model was trained with. The DiT does not see the part before the prompt.
 TEMPLATE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
