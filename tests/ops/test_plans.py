@@ -5,7 +5,7 @@ import torch
 
 from ditfuse import ops
 from ditfuse.errors import BackendError, InputError
-from ditfuse.ops import _op
+from ditfuse.ops import _op, _plans
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._norm import NORM
 from ditfuse.ops._rope import ROPE
@@ -54,6 +54,11 @@ def test_what_shapes_do_not_show_still_counts():
     checks.norm_modulate(None, x, scale, eps=0.5)
     checks.norm_modulate(None, x, scale, rms=True)
     checks.norm_modulate(None, x, torch._neg_view(scale))
+    eps = torch.tensor(0.25)
+    for _ in range(2):
+        assert torch.equal(ops.norm_modulate(x, eps=eps.mul_(2)), ops.norm_modulate(x, eps=eps.item()))
+    with pytest.raises(InputError, match="scale must be a tensor, not float"):
+        ops.norm_modulate(x, 0.5)
     with pytest.raises(InputError, match="scale is on meta"):
         ops.norm_modulate(x, scale.to("meta"))
     with pytest.raises(InputError, match=r"scale has shape \[7\]"):
@@ -64,6 +69,8 @@ def test_an_output_that_comes_to_overlap_is_staged_or_refused():
     for start in (8, 8, 0, 0, 1, 1, 3):
         buffer = random(1, 16, 8)
         checks.norm_modulate(None, buffer[:, :8], out=buffer[:, start : start + 8])
+    for out in (x := random(1, 8, 8), x, torch.empty_like(x)):
+        checks.norm_modulate(None, x, out=out)
     q, a, b = random(3, 1, 2, 2, 8)
     ops.qk_norm(q, q, None, None, out=(a, b))
     with pytest.raises(InputError, match="the two tensors of out overlap"):
@@ -107,6 +114,14 @@ def test_the_profiler_sees_a_planned_op():
     with torch.autograd.profiler.profile() as profile:
         ops.norm_modulate(x)
     assert "ditfuse::norm_modulate" in {event.name for event in profile.function_events}
+
+
+def test_a_torch_whose_guards_have_changed_only_loses_the_cache(checked, monkeypatch):
+    monkeypatch.setattr(_plans, "_guard", lambda tensor: lambda other: True)
+    monkeypatch.setattr(_plans, "_guards_work", _plans._guards_work.__wrapped__)
+    for dtype in (torch.float32, torch.float16):
+        checks.norm_modulate(None, random(1, 2, 8, dtype=dtype))
+    assert len(checked) == 2
 
 
 def test_ever_new_lengths_do_not_grow_the_cache(monkeypatch):

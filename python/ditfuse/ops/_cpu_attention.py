@@ -9,6 +9,11 @@ from ._backends import Backend
 from ._linear import multiplies_natively
 from ._masks import AttentionCall, logit_bias, query_slices
 
+WIDENED_AT_ONCE = 2**20
+
+# Called by name because the public function has no log-sum-exp, and may choose to build every score.
+_flash = torch._scaled_dot_product_flash_attention_for_cpu
+
 
 def _cpu_refusal(call: AttentionCall) -> str | None:
     return None if call.q.is_cpu else f"the tensors are on {call.q.device}"
@@ -16,8 +21,13 @@ def _cpu_refusal(call: AttentionCall) -> str | None:
 
 def _run_cpu_flash(call: AttentionCall) -> None:
     assert call.out is not None
+    masked = call.causal or call.key_bias is not None or call.block_mask is not None
+    if call.kv_lens is None and not masked and call.lse is None and multiplies_natively(call.q.dtype):
+        q, k, v = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+        call.out.copy_(_flash(q, k, v, scale=call.scale)[0].transpose(1, 2))
+        return
     if call.kv_lens is None:
-        _cpu_flash(call, call.out, call.lse)
+        _by_heads(call, call.out, call.lse)
         return
     # Cutting the keys short saves their work, and keeps whatever lies beyond them out of the sums.
     for i, keys in enumerate(call.kv_lens.tolist()):
@@ -26,7 +36,20 @@ def _run_cpu_flash(call: AttentionCall) -> None:
         q, k, v = call.q[sample], call.k[sample, :keys], call.v[sample, :keys]
         bias = None if bias is None else bias[:, :keys]
         alone = call._replace(q=q, k=k, v=v, kv_lens=None, key_bias=bias, block_mask=mask)
-        _cpu_flash(alone, call.out[sample], None if call.lse is None else call.lse[sample])
+        _by_heads(alone, call.out[sample], None if call.lse is None else call.lse[sample])
+
+
+def _by_heads(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+    """Large 16-bit tensors are widened a quarter of their heads at a time, or the copies would set peak memory."""
+    if multiplies_natively(call.q.dtype) or call.q.numel() <= WIDENED_AT_ONCE:
+        return _cpu_flash(call, out, lse)
+    kv_heads, mask = call.k.shape[2], call.block_mask
+    step, group = -(-kv_heads // 4), call.q.shape[2] // kv_heads
+    for start in range(0, kv_heads, step):
+        shared, own = slice(start, start + step), slice(start * group, (start + step) * group)
+        q, k, v = call.q[:, :, own], call.k[:, :, shared], call.v[:, :, shared]
+        part = call._replace(q=q, k=k, v=v, block_mask=mask if mask is None or mask.shape[1] == 1 else mask[:, own])
+        _cpu_flash(part, out[:, :, own], None if lse is None else lse[:, own])
 
 
 def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
@@ -36,21 +59,18 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         if lse is not None:
             lse.fill_(-math.inf)
         return
-    q, k, v, out = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2), out.transpose(1, 2)
+    q, k, v, out = (t.transpose(1, 2) for t in (call.q, call.k, call.v, out))
     if not multiplies_natively(q.dtype):
         q, k, v = q.float(), k.float(), v.float()
     # A mask that differs from query to query is built a slice at a time.
     mask_per_query = batch * keys * (heads if call.block_mask is not None else call.causal)
     for rows in query_slices(queries, mask_per_query):
-        whole = rows.stop - rows.start == queries
         bias = logit_bias(call, rows, torch.promote_types(q.dtype, torch.float32))
-        # Called by name because the public function has no log-sum-exp, and may choose to build every score.
-        flash = torch._scaled_dot_product_flash_attention_for_cpu
-        part, part_lse = flash(q if whole else q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
+        part, part_lse = _flash(q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
         if bias is not None:
             empty = bias.amax(-1) == -math.inf
             part, part_lse = part.masked_fill_(empty[..., None], 0), part_lse.masked_fill_(empty, -math.inf)
-        (out if whole else out[:, :, rows]).copy_(part)
+        out[:, :, rows] = part
         if lse is not None:
             lse[:, :, rows] = part_lse
 

@@ -96,7 +96,7 @@ class Op(abc.ABC):
             if result is not None
         }
         arguments = [outs.get(name, value) for name, value in zip(call._fields, call, strict=True)]
-        if key is None or not is_plain(call):
+        if key is None or not is_plain(call, self._tensors):
             self._registered(*arguments, backend)
         elif (used := self._run(call := self.call_type(*arguments), backend)) and can_plan(self, original, call, used):
             if len(self._plans) >= _MAX_KEYS:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from ._backends import Call, scoped_backends
 from ._layout import overlap_range
@@ -34,16 +33,16 @@ def is_watched() -> bool:
     )
 
 
-def is_plain(call: Call) -> bool:
-    """Whether the dispatcher would hand every tensor on as it is."""
-    tensors = [value for value in call if isinstance(value, Tensor)]
-    return not call[0].is_meta and all(type(t) in _PLAIN and not t.is_neg() for t in tensors)
+def is_plain(call: Call, tensors: int) -> bool:
+    """Whether the dispatcher would hand every argument on as it is. The call starts with this many tensors."""
+    if call[0].is_meta or not all(type(option) in (bool, int, float) for option in call[tensors:]):
+        return False
+    return all(t is None or (type(t) in _PLAIN and not t.is_neg()) for t in call[:tensors])
 
 
 def plan_key(call: Call, tensors: int, backend: str | None) -> tuple:
     """What a plan depends on, besides its tensors' layouts. The shape is here to keep lists of plans short."""
-    settings = backend, scoped_backends.get(), _environment(_BACKEND), _environment(_ISA)
-    return settings, call[0].shape, call[tensors:], *map(type, call)
+    return call[0].shape, call[tensors:], backend, scoped_backends.get(), _environment(_BACKEND), _environment(_ISA)
 
 
 class Plan:
@@ -60,18 +59,21 @@ class Plan:
         self._slots = slots = [i for i, value in enumerate(given) if isinstance(value, Tensor)]
         # Dynamo's guard compares dispatch keys, dtype, device, sizes and strides several times faster than Python.
         # Each tensor has its own, since one guard refuses to see a tensor twice.
-        guard: Any = functools.partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._guards = [(i, guard(given[i]).check, layouts[i]) for i in slots]
+        outputs = [i for i, name in enumerate(ran._fields) if name in op.outputs and ran[i] is not None]
+        # An output that is an input, as most are, needs no checks of its own.
+        twins = {i: j for i in outputs for j in slots if j not in outputs and given[i] is given[j] is ran[j]}
+        self._twins, distinct = list(twins.items()), [i for i in slots if i not in twins]
+        self._guards = [(i, _guard(given[i]), layouts[i]) for i in distinct]
+        self._absent = [i for i, value in enumerate(given) if value is None]
         self._views = [(i, ran[i].shape) for i in slots if given[i].shape != ran[i].shape]
         self._needs_no_grad = any(given[i].requires_grad for i in slots)
         self._needs_alignment = _minds_alignment(op, ran, backend)
 
-        outputs = [i for i, name in enumerate(ran._fields) if name in op.outputs and ran[i] is not None]
         self._outputs = [(i, *_allocator(ran[i], given), layouts[i]) for i in outputs]
         # Outputs were safe to write at these distances from the tensors that they come near.
         self._distances: list[tuple[int, int, int]] = []
         self._apart: list[tuple[int, int, int, int]] = []
-        for i, j in itertools.product(set(outputs) & set(slots), slots):
+        for i, j in itertools.product([twins.get(i, i) for i in outputs if i in slots], distinct):
             (low, high), distance = overlap_range(given[i], given[j]), given[j].data_ptr() - given[i].data_ptr()
             if not low < distance < high:
                 self._apart.append((i, j, low, high))
@@ -80,11 +82,18 @@ class Plan:
 
     def run(self, call: Call) -> list[Tensor] | None:
         """The results, or None if this plan does not fit the call."""
+        for i in self._absent:
+            if call[i] is not None:
+                return None
         fields: list[Any] = self._blank.copy()
         for i, fits, layout in self._guards:
             if not fits(tensor := call[i]):
                 return None
             fields[i] = (tensor.data_ptr(),) + layout  # noqa: RUF005
+        for i, j in self._twins:
+            if call[i] is not call[j]:
+                return None
+            fields[i] = fields[j]
         for i, j, low, high in self._apart:
             if low < fields[j][0] - fields[i][0] < high:
                 return None
@@ -129,6 +138,23 @@ class Plan:
         self._backend.run(self._call_type(*values))
 
 
+def _guard(tensor: Tensor) -> Callable[[Any], bool]:
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _guards_work() -> bool:
+    """They are private to torch. If a release changes them, calls must get slower rather than wrong."""
+    square = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
+    others = None, square.T, square[:1], square.half(), square.to("meta"), torch._neg_view(square)
+    try:
+        fits = _guard(square)
+        return fits(square.clone()) and not any(map(fits, others))
+    except (AttributeError, TypeError):
+        return False
+
+
 def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int]:
     """The quickest way to make another such output, and which of the call's tensors to pass to it."""
     shape, strides, dtype, device = out.shape, out.stride(), out.dtype, out.device
@@ -152,4 +178,4 @@ def can_plan(op: "Op", given: Call, ran: Call, backend: str) -> bool:
         if was_copied or has_checked_values or (_minds_alignment(op, ran, backend) and before.data_ptr() % 16):
             return False
     # A kernel first met during graph capture has yet to pass its trial.
-    return not (ran[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    return _guards_work() and not (ran[0].is_cuda and torch.cuda.is_current_stream_capturing())
