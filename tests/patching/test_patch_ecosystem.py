@@ -372,6 +372,15 @@ def test_gradients_equal_the_originals(make, trained):
     torch.testing.assert_close(gradients(patched), gradients(plain), rtol=tolerance, atol=tolerance)
 
 
+def test_compiled_training():
+    patched, plain, run = with_and_without(wan, lambda model: model.blocks.pop(1), patch_first=True)
+    torch.compiler.reset()
+    with torch.enable_grad():
+        for model in (torch.compile(patched, fullgraph=True, backend="eager"), plain):
+            run(model).square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (patched, plain)))
+
+
 def test_a_frozen_model_is_fused_without_no_grad():
     model, run = build(flux)
     expected = run(model.requires_grad_(False))

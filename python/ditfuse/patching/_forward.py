@@ -36,7 +36,9 @@ class FusedForward:
             result = self.recipe.forward(module, *args, **kwargs)
             if result is not None:
                 return result
-        return type(module).forward(module, *args, **kwargs)
+        # Dynamo cannot call a method through one of diffusers' block classes, so use our own reference where it holds.
+        original = self.checked if type(module).forward is self.checked else type(module).forward
+        return original(module, *args, **kwargs)
 
     def obstacle(self, module: Any) -> str | None:
         """Why the original must run for now. Asked on every call, since hooks and processors come and go."""
