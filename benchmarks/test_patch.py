@@ -1,0 +1,182 @@
+"""A patched diffusers block at each family's real width, against the same block eager and under torch.compile."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock, Flux2TransformerBlock
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock
+from torch.utils._pytree import tree_leaves
+
+import ditfuse
+
+
+def turns(*shape):
+    return torch.polar(torch.ones(*shape, 64), torch.randn(*shape, 64))
+
+
+def cos_sin(*shape):
+    return tuple(table.repeat_interleave(2, -1) for table in torch.view_as_real(turns(*shape)).unbind(-1))
+
+
+def wan(width, hidden, per_token=False):
+    def arguments(draw, image, text):
+        time = draw(1, image, 6, width) if per_token else draw(1, 6, width)
+        return draw(1, image, width), draw(1, text, width), time, cos_sin(1, image, 1)
+
+    return lambda: WanTransformerBlock(width, hidden, width // 128, cross_attn_norm=True), arguments
+
+
+def flux(block, width, *tables):
+    def arguments(draw, image, text):
+        streams = draw(1, image, width), draw(1, text, width)
+        if block is Flux2SingleTransformerBlock:
+            streams = draw(1, text + image, width), None
+        return *streams, *(draw(1, count * width) for count in tables), cos_sin(text + image)
+
+    return lambda: block(width, width // 128, 128), arguments
+
+
+def qwen_arguments(draw, image, text):
+    return draw(1, image, 3072), draw(1, text, 3072), None, draw(1, 3072), (turns(image), turns(text))
+
+
+def z_arguments(draw, image, text):
+    return draw(1, image + text, 3840), None, turns(1, image + text), draw(1, 256)
+
+
+BLOCKS = {
+    "wan-1.3b": wan(1536, 8960),
+    "wan-5b": wan(3072, 14336, per_token=True),
+    "wan-14b": wan(5120, 13824),
+    "qwen-image": (lambda: QwenImageTransformerBlock(3072, 24, 128), qwen_arguments),
+    "z-image": (lambda: ZImageTransformerBlock(0, 3840, 30, 30, 1e-5, True), z_arguments),
+    "flux1-double": flux(FluxTransformerBlock, 3072, 1),
+    "flux1-single": flux(FluxSingleTransformerBlock, 3072, 1),
+    "flux2-4b-double": flux(Flux2TransformerBlock, 3072, 6, 6),
+    "flux2-4b-single": flux(Flux2SingleTransformerBlock, 3072, 3),
+}
+
+
+def contenders(name, device, dtype, tokens, matrices=True):
+    """Calls of the eager, the compiled and the patched block, which share their weights and inputs."""
+    make, make_arguments = BLOCKS[name]
+    with torch.device("meta"):
+        eager = make().eval()
+    with device:
+        for module in eager.modules():
+            for key, old in module.named_parameters(recurse=False):
+                if old.ndim != 2:
+                    values = torch.randn(old.shape, dtype=dtype) * 0.2 + ("weight" in key)
+                elif matrices:
+                    values = torch.empty(old.shape, dtype=dtype).uniform_(-0.02, 0.02)
+                else:
+                    values = torch.zeros(1, dtype=dtype).expand(old.shape)
+                setattr(module, key, torch.nn.Parameter(values))
+        arguments = make_arguments(lambda *shape: torch.randn(shape, dtype=dtype), tokens, tokens // 8)
+    patched = copy.deepcopy(eager, {id(parameter): parameter for parameter in eager.parameters()})
+    assert not ditfuse.patch(patched).skipped
+    torch.compiler.reset()
+    return [lambda block=block: block(*arguments) for block in (eager, torch.compile(eager, fullgraph=True), patched)]
+
+
+def distance(result, expected):
+    result, expected = (torch.cat([t.flatten().float() for t in tree_leaves(tree)]) for tree in (result, expected))
+    return (result - expected).norm() / expected.norm()
+
+
+class Prepared:
+    """Results of matrix products and attention that are ready before the clock starts."""
+
+    def __init__(self):
+        self.buffers, self.used = [], 0
+
+    def take(self, like, width):
+        if self.used == len(self.buffers):
+            self.buffers.append(self.filled(like.new_empty(*like.shape[:-1], width)))
+        self.used += 1
+        return self.buffers[self.used - 1].detach()
+
+    def refill(self):
+        self.used = 0
+        for buffer in self.buffers:
+            self.filled(buffer)
+
+    @staticmethod
+    def filled(buffer):
+        return buffer.copy_(torch.arange(buffer.shape[-1], device=buffer.device).sin())
+
+
+PREPARED = Prepared()
+
+
+@torch.library.custom_op("benchmark::prepared", mutates_args=())
+def prepared(inputs: list[torch.Tensor], width: int) -> torch.Tensor:
+    """Opaque to the compiler, which therefore still computes every input."""
+    return PREPARED.take(inputs[0], width)
+
+
+@prepared.register_fake
+def _(inputs, width):
+    return inputs[0].new_empty(*inputs[0].shape[:-1], width)
+
+
+def prepared_attention(query, key, value, **options):
+    return prepared([t.transpose(1, 2) for t in (query, key, value)], value.shape[-1]).transpose(1, 2)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_all_but_products_and_attention(race, device, monkeypatch, name):
+    eager, compiled, patched = contenders(name, device, torch.bfloat16, 4096, matrices=False)
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias=None: prepared([x], weight.shape[0]))
+    monkeypatch.setattr(F, "scaled_dot_product_attention", prepared_attention)
+    monkeypatch.setattr(PREPARED, "buffers", [])
+    result, ratios = race(patched, {"(set-up)": PREPARED.refill, "eager": eager, "compile": compiled}, rounds=7)
+    result = [t.clone() for t in tree_leaves(result)]
+    PREPARED.refill()
+    with torch.no_grad():
+        assert distance(result, eager()) < 1e-2
+    assert ratios["eager"] >= 3
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_whole_block(race, device, name):
+    # Most CPUs multiply bf16 so slowly that nothing else would show.
+    dtype, tokens = (torch.float32, 256) if device.type == "cpu" else (torch.bfloat16, 4096)
+    eager, compiled, patched = contenders(name, device, dtype, tokens)
+    result, ratios = race(patched, {"eager": eager, "compile": compiled}, rounds=5)
+    with torch.no_grad():
+        assert distance(result, eager()) < (1e-5 if dtype == torch.float32 else 2e-2)
+    assert ratios["eager"] >= 1
+
+
+@torch.no_grad()
+def peak_bytes(call, device):
+    """The most that torch's allocator held during the call, beyond what it held before."""
+    call()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_peak_memory(device, monkeypatch, capsys, name, dtype):
+    eager, _, patched = contenders(name, device, dtype, 1024, matrices=False)
+    # A product allocates its result, as the real one does, and skips the arithmetic.
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias=None: x.new_ones(*x.shape[:-1], weight.shape[0]))
+    theirs, ours = peak_bytes(eager, device), peak_bytes(patched, device)
+    with capsys.disabled():
+        print(f"\n{name} {dtype}: ours {ours / 2**20:.0f} MiB, eager {theirs / 2**20:.0f} MiB ({ours / theirs:.2f})")
+    assert ours < theirs
