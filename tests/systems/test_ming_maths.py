@@ -104,6 +104,9 @@ def test_the_condition(ming):
     expected = torch.cat((normalize(linear(x, mlp["proj_out.weight"], mlp["proj_out.bias"])), drawn(ming / "byt5")))
     ours = ditfuse.load(ming, dit_precision="fp32", device="cpu").encode(PROMPT)
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+    # In bf16 a few tokens choose other experts, so the typical row is judged. The queries' rows have length 1.
+    errors = ditfuse.load(ming, device="cpu").encode(PROMPT) - expected
+    assert errors[:256].norm(dim=1).median() < 0.03 and errors[256:].abs().max() < 0.1
 
 
 @torch.no_grad()
