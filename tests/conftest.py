@@ -45,9 +45,9 @@ def tiny_wan(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A family's name -> its checkpoint, which tests must not change."""
-    from support import families, systems
+    from support import families, ming, systems
 
-    others = {"mova": systems.save_mova, "longlive": systems.save_longlive}
+    others = {"mova": systems.save_mova, "longlive": systems.save_longlive, "ming": ming.save_ming}
 
     @functools.cache
     def folder(name):

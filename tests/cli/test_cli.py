@@ -132,6 +132,7 @@ def test_perf_dump_and_profile(run):
         ("--output-file-path typo.json/x.mp4", "typo.json is not a folder"),
         ("--output-file-path folder.mp4", "it is a folder"),
         ("--output-path /proc/nowhere", "cannot write /proc/nowhere"),
+        ("--perf-dump-path x.mp4 --output-file-path ./x.mp4", "each have their own file"),
         ("--perf-dump-path folder.mp4", "it is a folder"),
         ("--output-file-name ../x", "a name, not a path"),
         ("--output-file-path x.gif --output-quality high", "no quality setting"),

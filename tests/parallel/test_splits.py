@@ -13,6 +13,7 @@ import ditfuse
 from ditfuse import InputError
 from ditfuse.runtime.options import EngineOptions
 from ditfuse.runtime.parallel import degrees
+from support import ming
 from support.families import DISTINCT, FAMILIES, guided_request, picture
 from support.loras import save_lora
 from support.ranks import torchrun
@@ -39,6 +40,7 @@ def cases_for(world, tiny, tmp_path):
         cases.append((tiny("qwen-image"), split, ["a cat"], ONE_TOKEN))
     cases += [(tiny("mova"), split, ["a cat"], MOVA) for split in SPLITS[world]]
     cases.append((tiny("mova"), {"num_gpus": world, "use_fsdp_inference": True}, ["a cat"], MOVA))
+    cases.append((tiny("ming"), {"num_gpus": world}, ["门上写着“福”"], ming.REQUEST))
     causal = {"transformer_path": tiny("longlive") / "longlive.pt", "num_gpus": world}
     for engine, changes in (
         ({}, {"sink_size": 3, "independent_first_frame": True}),

@@ -32,7 +32,7 @@ for folder, engine, request in pickle.load(sys.stdin.buffer):
         devices.free_host_bytes = lambda free=free: free
         with ditfuse.load(folder, **engine, **offload) as pipeline:
             assert mode.partition(", ")[2] in pipeline.memory_plan
-            outputs.append(pipeline.generate("cat", **request))
+            outputs.append(pipeline.generate('a cat named "Fu"', **request))
     for output in outputs[1:]:
         assert torch.equal(output.latents, outputs[0].latents) and np.array_equal(output.frames, outputs[0].frames)
 print("all equal")

@@ -6,12 +6,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
 from ditfuse.cli import main
+from ditfuse.models import wan_decoder
 from ditfuse.runtime import decoding
 
 WIDE = {"height": 32, "width": 272, "num_frames": 9, "num_inference_steps": 1}
@@ -29,6 +29,14 @@ def test_tiles_that_do_not_divide_the_latents(tiny, name, shape):
     # A random VAE's attention sees less in a tile. A tile that was out of place would be no nearer than chance.
     distance, chance = (np.abs(whole.astype(int) - other).mean() for other in (tiled, np.roll(whole, (16, 16), (1, 2))))
     assert distance < chance / 4
+
+
+@pytest.mark.parametrize(("name", "channels"), [("wan2.1-t2v", 16), ("wan2.2-ti2v", 48)])
+@torch.no_grad()
+def test_our_wan_decoder_against_diffusers(tiny, name, channels):
+    vae, latents, history = ditfuse.load(tiny(name), device="cpu").vae.load(), torch.randn(1, channels, 4, 3, 5), {}
+    ours = torch.cat([wan_decoder.decode_frame(vae, latent, history) for latent in latents[0].unbind(1)], 1)
+    torch.testing.assert_close(ours.clamp(-1, 1), vae.decode(latents).sample[0], rtol=0, atol=5e-5)
 
 
 def test_tiles_of_a_vae_that_looks_at_no_neighbours_change_nothing(tiny):
@@ -61,22 +69,20 @@ def test_the_command_line_holds_few_frames_at_any_length(tiny_wan, tmp_path, mon
     assert len(alive) == 11 and max(alive) <= 3
 
 
-def test_out_of_memory_costs_time_then_exactness(tiny_wan):
+def test_out_of_memory_costs_time_then_exactness(tiny_wan, monkeypatch):
     pipeline, calls = ditfuse.load(tiny_wan), []
-    whole, decoder = pipeline.generate("cat", **WIDE), pipeline.vae.load().decoder
+    whole, decode = pipeline.generate("cat", **WIDE), wan_decoder.decode_frame
     with pytest.raises(RunError, match=r"out of memory while denoising.*9 GiB"):
         pipeline.generate("cat", on_step=out_of_memory, **WIDE)
 
-    def fail_on_the_second_frame(*_):
+    def fail_on_the_second_frame(*arguments):
         calls.append(pipeline.dit.module.proj_out.weight.is_meta)
-        if len(calls) == 2:
-            out_of_memory()
+        return (out_of_memory if len(calls) == 2 else decode)(*arguments)
 
-    hook = decoder.register_forward_pre_hook(fail_on_the_second_frame)
+    monkeypatch.setattr(wan_decoder, "decode_frame", fail_on_the_second_frame)
     assert np.array_equal(pipeline.generate("cat", **WIDE).frames, whole.frames)
     assert calls == [False, False, True, True, True]
-    hook.remove()
-    decoder.register_forward_pre_hook(lambda _, inputs: out_of_memory() if inputs[0].shape[-1] > 32 else None)
+    monkeypatch.setattr(wan_decoder, "decode_frame", lambda *a: (out_of_memory if a[1].shape[-1] > 32 else decode)(*a))
     with pytest.warns(DitfuseWarning, match="in tiles"):
         tiled = pipeline.generate("cat", **WIDE)
     assert tiled.frames.shape == whole.frames.shape and tiled.settings["vae_tiling"]
@@ -88,7 +94,7 @@ def test_if_tiles_fail_too_the_latents_are_saved_with_a_command_that_works(tiny_
     options = {**WIDE, "width": 32, "fps": 7}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     with monkeypatch.context() as failing:
-        failing.setattr(WanDecoder3d, "forward", lambda *_, **__: out_of_memory())
+        failing.setattr(wan_decoder, "decode_frame", out_of_memory)
         assert main(["generate", "--model-path", str(tiny_wan), "--prompt", "cat", *flags]) == 1
         with pytest.raises(ditfuse.DecodingError, match=r"pipe\.decode") as caught, pytest.warns(DitfuseWarning):
             ditfuse.load(tiny_wan).generate("cat", **options)

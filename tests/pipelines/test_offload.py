@@ -36,6 +36,7 @@ def test_every_family_in_every_mode_on_a_device_that_refuses_strays(tiny, tmp_pa
     jobs.append((tiny("mova"), {}, {**MOVA, "height": 16, "width": 16, "num_frames": 5, "guidance_scale": 1}))
     causal = {"transformer_path": tiny("longlive") / "longlive.pt", "kv_cache_quant": "nvfp4"}
     jobs.append((tiny("longlive"), causal, {**LONGLIVE, "width": 32, "shot_durations": [1, 1]}))
+    jobs.append((tiny("ming"), {}, {"height": 16, "width": 16, "num_inference_steps": 2}))
     script = Path(__file__).with_name("offload_on_a_stand_in.py")
     environment = {**os.environ, "PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1"}
     result = subprocess.run([sys.executable, script], input=pickle.dumps(jobs), capture_output=True, env=environment)

@@ -1,10 +1,15 @@
 """Our Wan pipeline against diffusers', from the same files."""
 
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 
 import ditfuse
+from ditfuse import ops
+from ditfuse.models import wan_decoder
 from ditfuse.ops import _libraries
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.pipelines.wan import NEGATIVE_PROMPT, padded_text
@@ -37,7 +42,10 @@ def test_every_step_and_frame(tiny_wan, options):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton", "cuda-emulated", "hip-emulated"], indirect=True)
-def test_other_backends(tiny_wan, backend):
+def test_other_backends(tiny_wan, backend, monkeypatch):
+    if backend == "triton":  # The interpreter would take minutes over the VAE's thousands of rows.
+        plain = functools.partial(ops.norm_modulate, backend="torch")
+        monkeypatch.setattr(wan_decoder, "ops", SimpleNamespace(linear=ops.linear, norm_modulate=plain))
     engine = {"kernel_backend": backend, "device": str(torch.get_default_device())}
     with torch.device("cpu"):
         assert_parity(tiny_wan, engine=engine, num_frames=5, width=16, num_inference_steps=2)

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import av
 import numpy as np
@@ -187,8 +188,8 @@ def test_a_stream_is_the_whole_video_and_takes_new_prompts(pipeline):
     whole, chunks = pipeline.generate("x", **LONGLIVE), []
     for chunk in pipeline.stream("a cat", **PLAIN, num_frames=37):
         chunks.append(chunk)
-        if prompt := {2: CUT + "a dog", 3: "a dog"}.get(len(chunks)):
-            pipeline.set_prompt(prompt)
+        if len(chunks) == 2:
+            pipeline.set_prompt(CUT + "a dog")
     assert [len(chunk.frames) for chunk in chunks] == [5, 8, 8, 8, 8]
     assert np.array_equal(np.concatenate([chunk.frames for chunk in chunks]), whole.frames)
     assert np.array_equal(pipeline.decode(whole.latents).frames, whole.frames)
@@ -230,10 +231,12 @@ def test_shots_from_a_file(tiny, pipeline, tmp_path, name, content, flags):
     assert error.abs().max() <= (1e-4 if "--kernel-backend=torch" in flags else 0)
 
 
-def test_ctrl_c_keeps_what_was_made(tiny, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("sent", ["SIGINT", "SIGTERM"])
+def test_ctrl_c_keeps_what_was_made(tiny, tmp_path, monkeypatch, capsys, sent):
     def interrupt(_, done, *rest):
         if done == 5:
-            raise KeyboardInterrupt
+            # Called and not sent, since a test runner may keep signals for itself.
+            (signal.default_int_handler if sent == "SIGINT" else signal.getsignal(signal.SIGTERM))(0, None)
 
     monkeypatch.setattr(progress.Progress, "on_step", interrupt)
     assert command(tiny("longlive"), "--prompt=cat", "--num-frames=1000001", "--output-path", tmp_path) == 130

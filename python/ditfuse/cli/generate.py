@@ -5,7 +5,9 @@ import dataclasses
 import json
 import os
 import shlex
+import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
-from ..errors import DecodingError, DitfuseWarning, RunError
+from ..errors import DecodingError, DitfuseWarning, InputError, RunError
 from ..io import media
 from ..io.destination import atomic_write, automatic_path, check_writable
 from ..pipelines import open_pipeline
@@ -62,6 +64,10 @@ def generate(job: Job) -> None:
         if flags.perf_dump_path and first:
             check_writable(flags.perf_dump_path)
 
+        written = [os.path.realpath(p) for p in (*paths, flags.perf_dump_path, options.save_condition_path) if p]
+        if len(set(written)) < len(written):
+            raise InputError("the output, --perf-dump-path and --save-condition-path must each have their own file")
+
         if world > 1:
             say(str(pipeline.degrees))
         with devices.timed(timings, "loading"):
@@ -78,7 +84,9 @@ def generate(job: Job) -> None:
                 record = {"path": str(paths[output.number]) if paths else None, "settings": output.settings}
                 records.append({**record, "seconds": output.timings, "step_seconds": progress.finish_output()})
         if request.trace:
-            say("trace: " + ", ".join(str(trace_path(request.trace.path, rank, world)) for rank in range(world)))
+            # Launched ranks each name their own.
+            traces = (trace_path(request.trace.path, rank, world) for rank in range(1 if launched() else world))
+            say(f"trace: {', '.join(map(str, traces))}")
         peaks = pipeline.peak_memory_mib()
         say("peak memory: " + ", ".join(f"{place} {size} MiB" for place, size in peaks.items()))
     if flags.perf_dump_path and first:
@@ -90,28 +98,41 @@ def _saved(
 ) -> Iterator[Output]:
     """Writes chunks as they come, and yields each output's last once its file is whole."""
     open_files: dict[int, tuple[contextlib.ExitStack, Callable[[media.Media], None], dict[str, float]]] = {}
-
-    def keep_what_was_made(kind: Any, *_: Any) -> None:
-        for number, (file, *_rest) in open_files.items() if keeps_part and kind is KeyboardInterrupt else ():
-            file.close()
-            print(paths[number], flush=True)
-
-    with contextlib.ExitStack() as unfinished, contextlib.ExitStack() as first_of_all:
-        first_of_all.push(keep_what_was_made)
-        for chunk in chunks:
-            if paths:
-                if chunk.number not in open_files:
+    with contextlib.ExitStack() as unfinished:
+        try:
+            for chunk in chunks:
+                if paths and chunk.number not in open_files:
                     file = unfinished.enter_context(contextlib.ExitStack())
+                    file.enter_context(_sigterm_as_interrupt())
                     add = file.enter_context(media.writing(paths[chunk.number], chunk, frames, quality))
                     open_files[chunk.number] = file, add, {}
-                file, add, seconds = open_files[chunk.number]
-                with devices.timed(seconds, "saving"):
-                    add(chunk)
-                    if chunk.final:
-                        open_files.pop(chunk.number)[0].close()
-                chunk.timings |= seconds
-            if chunk.final:
-                yield chunk
+                if paths:
+                    file, add, seconds = open_files[chunk.number]
+                    with devices.timed(seconds, "saving"):
+                        add(chunk)
+                        if chunk.final:
+                            open_files.pop(chunk.number)[0].close()
+                    chunk.timings |= seconds
+                if chunk.final:
+                    yield chunk
+        except KeyboardInterrupt:
+            for number in open_files if keeps_part else ():
+                open_files[number][0].close()
+                print(paths[number], flush=True)
+            raise
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """While a file is half written. At other times, dying at once is better than waiting for a kernel to return."""
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextlib.contextmanager

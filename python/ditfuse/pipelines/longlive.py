@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import diffusers
@@ -23,6 +23,8 @@ from ..models.wan import WanLayout, WanText
 from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated, noise
 from ..runtime.family import Conditions, Sampled, Sampler
 from ..runtime.options import MAX_FRAMES, EngineOptions, SamplingOptions, nonblank, parse_value
+from ..runtime.output import Output
+from ..runtime.request import Request
 from . import shots
 from .wan import CHINESE_NEGATIVE_PROMPT, WanParts, build_dit, padded_text
 
@@ -66,7 +68,7 @@ class LongLivePipeline(WanParts):
                 message = f"this checkpoint has its few-step LoRA merged in; if {path} is that one, it now counts twice"
                 warnings.warn(message, DitfuseWarning, 2)
 
-    def check(self, prompts: Any, **given: Any) -> Any:
+    def check(self, prompts: Iterable[str], **given: Any) -> Request:
         request = super().check(prompts, **given)
         return request._replace(prompts=request.prompts or list(request.options.block_prompts or ())[:1])
 
@@ -108,7 +110,9 @@ class LongLivePipeline(WanParts):
 
     def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Any]:
         """For each, every text that its video may need."""
-        listed = {text: self.encode(text) for text in dict.fromkeys(options.block_prompts or ())}
+        listed = {
+            text: self.encode(text) for text in dict.fromkeys(shots.lasting(options.block_prompts or (), options))
+        }
         needs_own = [not listed or (self.is_guided(options) and text == options.negative_prompt) for text in prompts]
         return [(self.encode(text) if own else None, listed) for text, own in zip(prompts, needs_own, strict=True)]
 
@@ -139,9 +143,14 @@ class LongLivePipeline(WanParts):
     def sampler(self, conditions: Conditions, options: SamplingOptions) -> Sampler:
         return functools.partial(self._sample, conditions, options)
 
-    def _live_prompt(self) -> tuple[str, Tensor] | None:
+    def run(self, request: Request, on_step: StepCallback | None = None) -> Iterator[Output]:
+        self._next_prompt = None
+        return super().run(request, on_step)
+
+    def _live_script(self, options: SamplingOptions) -> dict[str, Tensor] | None:
+        """The next blocks' prompts, encoded."""
         prompt, self._next_prompt = self._next_prompt, None
-        return None if prompt is None else (prompt, self.encode(prompt).cpu())
+        return None if prompt is None else {text: self.encode(text).cpu() for text in shots.lasting([prompt], options)}
 
     def _sample(
         self, conditions: Conditions, options: SamplingOptions, seed: int, on_step: StepCallback
@@ -149,12 +158,12 @@ class LongLivePipeline(WanParts):
         (_, channels, length, *size), steps = self.latent_shape(options), options.num_inference_steps
         generator, blocks = torch.Generator("cpu").manual_seed(seed), sum(1 for _ in self._blocks(options))
         video, (states, listed) = _Video(self, conditions, options), conditions.positive
-        script, self._next_prompt = iter(options.block_prompts or ()), None
+        script = iter(shots.lasting(options.block_prompts or (), options))
         for number, frames in enumerate(self._blocks(options)):
-            if live := self.ranks.from_first(self._live_prompt):
-                prompt, states, script = live[0], live[1].to(self.device), iter(())
-            elif prompt := next(script, ""):
-                states = listed[prompt]
+            if live := self.ranks.from_first(lambda: self._live_script(options)):
+                script, listed = iter(live), live
+            if prompt := next(script, ""):
+                states = listed[prompt].to(self.device)
             cut = number > 0 and bool(options.scene_cut_prefix) and prompt.startswith(options.scene_cut_prefix)
 
             def counted(done: int, _: int, latents: Tensor, before: int = number * steps) -> None:

@@ -1,7 +1,6 @@
 """The networks that turn prompts into Ming's conditions: thinker, connector, and ByT5 with its mapper."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from .. import ops
 from ..errors import InputError
 from ..io.checkpoint import Part
 from ..io.tensors import read_headers
-from ..models.ming import QUERIES, Announce, Thinker, ThinkerConfig
+from ..models.ming import QUERIES, Thinker, ThinkerConfig
 from ..runtime.component import Component
 from ..runtime.family import Family
 from . import parts
@@ -119,7 +118,7 @@ class Encoders:
     def _thought(self, batch: list[list[int]]) -> list[Tensor]:
         thinker, projections = self._family.use(self.thinker, self.projections)
         ids = [torch.tensor(prompt, device=self._device) for prompt in batch]
-        states = thinker(ids, projections.queries, _steering(self.thinker))
+        states = thinker(ids, projections.queries, self.thinker.expect)
         return [projections.proj_in(x[None].to(self.projections.dtype)) for x in states]
 
     def _connected(self, states: list[Tensor]) -> list[Tensor]:
@@ -154,14 +153,3 @@ def _passes(prompts: list[list[int]]) -> Iterator[list[list[int]]]:
         tokens += len(ids) + QUERIES
     if tokens:
         yield prompts[first:]
-
-
-def _steering(component: Component) -> Announce:
-    """Left to guess, streaming would fetch ahead the next expert in line, whether or not a token chose it."""
-    streamer, units = component._streamer, dict(zip(component._blocks.values(), component._units[2:], strict=True))
-
-    def announce(blocks: Sequence[nn.Module]) -> None:
-        if streamer is not None:
-            streamer._next.update(itertools.pairwise(units[block] for block in blocks))
-
-    return announce

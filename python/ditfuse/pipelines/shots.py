@@ -1,5 +1,6 @@
 """A prompt for each block of a LongLive video, from a list of them or from a list of shots."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
@@ -33,6 +34,12 @@ def block_prompts(options: SamplingOptions, blocks: int | None) -> tuple[str, ..
     if prompts and blocks is not None and len(prompts) > blocks:
         raise InputError(f"there are prompts for {len(prompts)} blocks, and --num-frames makes {blocks}; leave it out")
     return prompts or None
+
+
+def lasting(prompts: Sequence[str], options: SamplingOptions) -> list[str]:
+    """Ending in one that can last. Only a shot's first block is told that the scene changes."""
+    bare = prompts[-1].removeprefix(options.scene_cut_prefix) if prompts else ""
+    return [*prompts, bare] if bare and bare != prompts[-1] else [*prompts]
 
 
 def _with_file(options: SamplingOptions, path: Path) -> SamplingOptions:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import accelerate
@@ -150,6 +150,11 @@ class Component:
         elif blocks:
             sharding.shard(self.module, blocks, self.placement.mesh, self.device)
 
+    def expect(self, blocks: Sequence[nn.Module]) -> None:
+        """Say which blocks run next, in order, where that depends on the data. Then no other is fetched ahead."""
+        if self._streamer is not None:
+            self._streamer.expect(blocks)
+
     def set_deltas(self, deltas: Mapping[str, list[Delta]]) -> None:
         """Weights are always the checkpoint's plus these, so taking one away restores every bit."""
         self.verify()
@@ -174,7 +179,7 @@ class Component:
 
     def set_aside(self) -> None:
         """After a use."""
-        if self.placement.mode in ("whole", "layerwise"):
+        if self._loaded and self.placement.mode in ("whole", "layerwise"):
             self.unload()
 
     def unload(self) -> None:

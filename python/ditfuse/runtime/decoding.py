@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RunError
+from ..models import wan_decoder
 
 # In pixels. A picture VAE normalises over its whole input, so it needs larger tiles to keep the colours even.
 _VIDEO_TILE, _PICTURE_TILE = 256, 512
@@ -36,7 +37,7 @@ class Decoder:
 
     def __init__(self, tiled: bool) -> None:
         self.tiled, self.started = tiled, False
-        self._caches: dict[tuple[int, int], list[Any]] = {}
+        self._histories: dict[tuple[int, int], wan_decoder.History] = {}
 
     def frames(self, vae: Any, latents: Tensor, final: bool = True) -> Iterator[np.ndarray]:
         """uint8 [T, H, W, 3], from latents [1, C, T, H, W] or [1, C, H, W] on the VAE's own scale."""
@@ -54,15 +55,11 @@ class Decoder:
             z = latents if vae.post_quant_conv is None else vae.post_quant_conv(latents)
             yield vae.decoder(z).transpose(0, 1)
             return
-        # Each causal convolution keeps its last frames here.
-        convolutions = sum(isinstance(layer, nn.Conv3d) for layer in vae.decoder.modules())
-        cache, patch = self._caches.pop(corner, [None] * convolutions), vae.config.patch_size or 1
-        for number, z in enumerate((latents if latents.ndim == 5 else latents[:, :, None]).split(1, 2)):
-            first = number == 0 and not self.started
-            x = vae.decoder(vae.post_quant_conv(z), feat_cache=cache, feat_idx=[0], first_chunk=first)[0]
-            yield x.unflatten(0, (-1, patch, patch)).permute(0, 3, 4, 2, 5, 1).flatten(4).flatten(2, 3)
+        history = self._histories.pop(corner, {})
+        for latent in latents[0].unbind(1) if latents.ndim == 5 else latents:
+            yield wan_decoder.decode_frame(vae, latent, history)
         if not final:
-            self._caches[corner] = cache
+            self._histories[corner] = history
 
     def _blended(self, vae: Any, latents: Tensor, tile: int, final: bool) -> Iterator[Tensor]:
         """Each tile goes through all the frames before the next starts, so only one tile's cache is alive."""

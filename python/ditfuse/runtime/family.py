@@ -104,10 +104,6 @@ class Family(abc.ABC):
     def check_loras(self, paths: Collection[str]) -> None:  # noqa: B027
         """May object to files that fit."""
 
-    def needed(self, options: SamplingOptions) -> list[Component]:
-        """Those that a request with these options runs."""
-        return self.components
-
     def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
         """With the options that follow from others filled in. May refuse a combination."""
         return options

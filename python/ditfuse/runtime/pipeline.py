@@ -139,9 +139,7 @@ class Pipeline(Family):
         self._loras, self._prepared = chosen, True
 
     def _needed(self, request: Request | None) -> list[Component]:
-        if request is None:
-            return self.components
-        return self.needed(request.options) if request.latents is None else [self.vae]
+        return self.components if request is None or request.latents is None else [self.vae]
 
     def _announcing(self, on_plan: Callable[[str], None] | None) -> Callable[[str], None]:
         def announce(plan: str) -> None:
@@ -260,6 +258,7 @@ class Pipeline(Family):
             self._team.close()
         for component in self.components:
             component.release()
+        self.ranks.close()
         memory.return_cached_memory(self.device)
 
     def __enter__(self) -> "Pipeline":

@@ -93,7 +93,7 @@ class Streamer:
     """Lends each block its weights while it runs, and fetches the next block's meanwhile."""
 
     def __init__(self, blocks: Sequence[tuple[nn.Module, Unit]], device: torch.device) -> None:
-        units = [unit for _, unit in blocks]
+        self._units, units = dict(blocks), [unit for _, unit in blocks]
         # A first guess at the order, which each pass corrects.
         self._next = dict(zip(units, units[1:] + units[:1], strict=True))
         self._last: Unit | None = None
@@ -106,6 +106,9 @@ class Streamer:
                 block.register_forward_pre_hook(lambda *_, unit=unit: self._lend(unit)),
                 block.register_forward_hook(lambda *_, unit=unit: self._take_back(unit), always_call=True),
             ]
+
+    def expect(self, blocks: Sequence[nn.Module]) -> None:
+        self._next.update(itertools.pairwise(self._units[block] for block in blocks))
 
     def _fetch(self, slot: _Slot, unit: Unit) -> None:
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):

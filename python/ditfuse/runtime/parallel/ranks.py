@@ -47,6 +47,9 @@ class Ranks:
             return positive
         return lambda latents, timestep: combine(positive(latents, timestep), negative(latents, timestep))
 
+    def close(self) -> None:
+        """Free what connects the ranks."""
+
 
 def launched() -> int | None:
     """How many ranks a launcher such as torchrun has started."""
@@ -74,7 +77,7 @@ class MeshRanks(Ranks):
         self._objects = dist.new_group(timeout=self._timeout, backend="gloo")
         self._mesh = torch.arange(degrees.world, device="cpu").view(degrees)
         self._axes: dict[str, Axis] = {}
-        self._made: dict[str, Any] = {}
+        self._made: dict[str, Any] = {"objects": self._objects}
         for names in ("cfg", "ring", "ulysses", "ring ulysses", "cfg ulysses", "ring cfg ulysses"):
             self._axes[names] = self._axis(names.split())
         if shards:
@@ -110,6 +113,10 @@ class MeshRanks(Ranks):
             error_seen.ranks_in_step = True  # type: ignore[union-attr]
             raise error_seen
         return results
+
+    def close(self) -> None:
+        while self._made and dist.is_initialized():
+            dist.destroy_process_group(self._made.popitem()[1])
 
     def split(self, guided: bool) -> Split:
         # With no guidance to share, those ranks share the tokens instead.

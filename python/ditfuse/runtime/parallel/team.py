@@ -37,10 +37,10 @@ class Team:
         except OSError as error:
             raise InputError(f"--master-port {port} cannot be used: {error.strerror}") from None
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach(), use_libuv=False)
+        store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach(), use_libuv=False)
         self._links: list[multiprocessing.connection.Connection] = []
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.close = weakref.finalize(self, _end, self.processes, self._links)
+        self.close = weakref.finalize(self, _end, self.processes, self._links, store)
         self._busy = False
         self.posted: collections.deque[Any] = collections.deque()  # calls for rank 0, sent with our next word
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -112,6 +112,8 @@ class Team:
                                 on_report(*content)
                         except (Exception, GeneratorExit) as error:
                             failure = error
+                        if not self.close.alive:  # The caller has closed the pipeline meanwhile.
+                            raise failure or RunError("the ranks have ended; load the pipeline again")
                         self._send(rank, (failure is None, [self.posted.popleft() for _ in range(len(self.posted))]))
                     elif kind == "note":
                         warnings.warn(content, DitfuseWarning, 2)
@@ -152,7 +154,8 @@ class Team:
         return None
 
 
-def _end(processes: list["subprocess.Popen[bytes]"], links: list[Any]) -> None:
+def _end(processes: list["subprocess.Popen[bytes]"], links: list[Any], store: Any) -> None:
+    """The store is given only so that it lives, and listens, exactly as long as the ranks."""
     for process in processes:
         process.kill()  # A rank holds nothing that must be saved.
     for process in processes:
