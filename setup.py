@@ -94,7 +94,7 @@ class CMakeBuild(build_ext):
 setup(
     packages=[*find_packages("python"), "ditfuse.triton_kernels"],
     package_dir={"": "python", "ditfuse.triton_kernels": "triton_kernels"},
-    package_data={"ditfuse": ["py.typed", "demo/*.json", "demo/*/*"]},
+    package_data={"ditfuse": ["py.typed", "demo/*.json", "demo/*/*", "serve/static/*"]},
     include_package_data=False,
     ext_modules=[Extension("ditfuse._cpu", sources=[]), Extension("ditfuse._gpu", sources=[])],
     cmdclass={"build_ext": CMakeBuild},

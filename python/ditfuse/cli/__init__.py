@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import DitfuseWarning, InputError, RunError
 from ..runtime.options import updated
-from .arguments import BenchOptions, parse_command, read_job
+from .arguments import BenchOptions, parse_command, read_job, read_service
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 from .bench import bench
 
                 return bench(options)
+            if command == "serve":
+                from .serve import serve
+
+                serve(read_service(given))
+                return 0
             job = read_job(given)
             from .generate import generate
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,8 @@ from ..runtime.options import (
     updated,
 )
 from ..runtime.unsupported import UNSUPPORTED
+from ..serve.options import KEY_VARIABLE, AccessOptions, Limits, ServeOptions
+from ..serve.options import path as _path
 
 QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
@@ -40,22 +43,25 @@ SYNONYMS = {
     "dp": "dp_size",
     "data_parallel_size": "dp_size",
 }
+_ALSO_GIVE_PROMPTS = {"condition_path", "block_prompts", "shot_prompts", "shots_path"}
 ENGINE_GROUPS = (ModelOptions, FileOptions, MemoryOptions, ParallelOptions)
 
 
-def _path(value: Any) -> Path:
-    return Path(nonblank(value)).expanduser()
+@dataclass(frozen=True)
+class SourceOptions:
+    """Model"""
+
+    model_path: str = option(nonblank, "a pipeline folder, a Hub id, or demo")
+    config: Path | None = option(_path, "a JSON or YAML file of these options; flags override it")
 
 
 @dataclass(frozen=True)
-class InputOptions:
+class InputOptions(SourceOptions):
     """Input"""
 
-    model_path: str = option(nonblank, "a pipeline folder, a Hub id, or demo")
     prompt: str | None = option(nonblank, "what to make")
     prompt_file_path: Path | None = option(_path, "a text file with one prompt on each line")
     latents_path: Path | None = option(_path, "in place of a prompt: a .safetensors output, to be decoded again")
-    config: Path | None = option(_path, "a JSON or YAML file of these options; flags override it")
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,9 @@ class BenchOptions:
 
 GROUPS = (InputOptions, SamplingOptions, OutputOptions, EngineOptions)
 _KNOWN = [*(name for group in GROUPS for name in option_names(group)), *SIZES, *SYNONYMS, "no_save_output"]
+_SERVE_GROUPS = (SourceOptions, ServeOptions, EngineOptions)
+_SERVE_KNOWN = [name for group in _SERVE_GROUPS for name in option_names(group)]
+_NO_MODEL = "--model-path is required: a pipeline folder, a Hub id, or demo"
 
 
 class Job(NamedTuple):
@@ -99,6 +108,12 @@ class Job(NamedTuple):
     engine: EngineOptions
     sampling: dict[str, Any]
     output: OutputOptions
+
+
+class Service(NamedTuple):
+    model_path: str
+    engine: EngineOptions
+    options: ServeOptions
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,6 +146,12 @@ def _build_parser() -> argparse.ArgumentParser:
             group.add_argument("--no-save-output", help="write no video or picture", **_SWITCH)
     for name in UNSUPPORTED:
         generate.add_argument(label(name), help=argparse.SUPPRESS, **_SWITCH)
+    usage = "ditfuse serve --model-path MODEL [options]"
+    serve = commands.add_parser("serve", help="keep a model loaded, for HTTP clients", usage=usage, **common)
+    for kind in (SourceOptions, AccessOptions, Limits, *ENGINE_GROUPS):
+        _add_flags(serve.add_argument_group(kind.__doc__), kind)
+    for name in {*UNSUPPORTED, *option_names(SamplingOptions), "prompt"} - {*_SERVE_KNOWN}:
+        serve.add_argument(label(name), help=argparse.SUPPRESS, **_SWITCH)
     doctor = commands.add_parser("doctor", help="show what was built, and check every kernel", **common)
     doctor.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if present)")
     _add_flags(commands.add_parser("bench", help="time the kernels on this machine", **common), BenchOptions)
@@ -142,8 +163,8 @@ def parse_command(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     namespace, strays = _build_parser().parse_known_args(argv)
     given = vars(namespace)
     if strays and strays[0].startswith("-"):
-        flag = strays[0].partition("=")[0]
-        raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, _KNOWN))}")
+        flag, known = strays[0].partition("=")[0], _SERVE_KNOWN if given["command"] == "serve" else _KNOWN
+        raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, known))}")
     if strays:
         raise InputError(f"{strays[0]!r} follows no flag; put quotes round a value that has spaces")
     return given.pop("command"), given
@@ -165,9 +186,9 @@ def read_job(flags: dict[str, Any]) -> Job:
     source, output = updated(InputOptions(), chosen[InputOptions]), updated(OutputOptions(), chosen[OutputOptions])
     updated(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
     if source.model_path is None:
-        raise InputError("--model-path is required: a pipeline folder, a Hub id, or demo")
+        raise InputError(_NO_MODEL)
     sources = 3 - [source.prompt, source.prompt_file_path, source.latents_path].count(None)
-    if sources > 1 or not (sources or "condition_path" in given):
+    if sources > 1 or not (sources or given.keys() & _ALSO_GIVE_PROMPTS):
         raise InputError("give either --prompt or --prompt-file-path (or --latents-path, to decode)")
     if source.latents_path and chosen[SamplingOptions]:
         raise InputError(f"--latents-path only decodes, so {label(min(chosen[SamplingOptions]))} would have no effect")
@@ -175,6 +196,24 @@ def read_job(flags: dict[str, Any]) -> Job:
     prompts = read_prompts(source.prompt_file_path) if source.prompt_file_path else [*filter(None, [source.prompt])]
     engine = updated(EngineOptions(), chosen[EngineOptions])
     return Job(source.model_path, prompts, source.latents_path, engine, chosen[SamplingOptions], output)
+
+
+def read_service(flags: dict[str, Any]) -> Service:
+    stored = _read_config(parse_value("config", _path, flags["config"])) if "config" in flags else {}
+    given = {"api_key": os.environ.get(KEY_VARIABLE) or None, **stored, **flags}
+    for name in given:
+        if name in _SERVE_KNOWN:
+            continue
+        if name in ("prompt", *option_names(SamplingOptions)):
+            raise InputError(f"{label(name)} belongs to each request, not to the server")
+        if name in ("webui_port", "scheduler_port"):
+            raise InputError(f"{label(name)} is not supported: everything is served on --port")
+        refuse(name, given[name], _SERVE_KNOWN)
+    chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in _SERVE_GROUPS}
+    if (model_path := updated(SourceOptions(), chosen[SourceOptions]).model_path) is None:
+        raise InputError(_NO_MODEL)
+    engine, options = updated(EngineOptions(), chosen[EngineOptions]), updated(ServeOptions(), chosen[ServeOptions])
+    return Service(model_path, engine, options)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""ditfuse serve: the address goes to stdout once requests are taken, and a line for each job to stderr."""
+
+import contextlib
+import gc
+import importlib.util
+import logging
+import signal
+import sys
+
+from ..errors import InputError
+from ..serve.listening import listen, url
+from .arguments import Service
+
+_EXTRA = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+log = logging.getLogger("ditfuse.serve")
+
+
+def serve(service: Service) -> None:
+    """Whatever can be refused is refused before torch is imported."""
+    options = service.options
+    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        raise InputError(f"the server needs {', '.join(missing)}; install ditfuse with its extra, as 'ditfuse[serve]'")
+    if options.lora_dir and not options.lora_dir.is_dir():
+        raise InputError(f"--lora-dir {options.lora_dir} is not a folder")
+    listen(options).close()  # While the model loads, clients are turned away instead of being kept waiting.
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(options.log_level.upper())
+    log.propagate = False
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _load_and_serve(service)
+
+
+def _load_and_serve(service: Service) -> None:
+    from ..pipelines import open_pipeline
+    from ..runtime.parallel.ranks import launched
+    from ..serve.server import Server
+    from ..serve.store import Store
+
+    if launched():
+        raise InputError("the server starts its own ranks; run it without torchrun, and give --num-gpus")
+    options = service.options
+    with (
+        open_pipeline(service.model_path, service.engine) as pipeline,
+        contextlib.closing(Store(options.output_path, options.max_disk, options.max_stored_jobs)) as store,
+    ):
+        # A full collection stops every thread while it walks the libraries' objects. Weights come later, and stay in.
+        gc.freeze()
+        pipeline.prepare(on_plan=lambda plan: log.info("memory plan for %s", plan))
+        listener = listen(options)
+        server = Server(pipeline, options, store, listener)
+
+        def stop(*_: object) -> None:
+            server.worker.stop()
+            for number in (signal.SIGTERM, signal.SIGINT):  # A second signal does not wait for the step to end.
+                signal.signal(number, signal.default_int_handler)
+
+        signal.signal(signal.SIGTERM, stop)
+        signal.signal(signal.SIGINT, stop)
+        log.info("%s on %s; jobs are kept in %s", pipeline.model_id, pipeline.device, options.output_path)
+        print(url(listener), flush=True)
+        server.run()

@@ -1,0 +1,60 @@
+"""The server's flags. The command line's --help reads this, so it must not import torch."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..runtime.options import MAX_SIDE, MAX_TEXT, MemoryOptions, boolean, choice, nonblank, number, option
+
+KEY_VARIABLE = "DITFUSE_API_KEY"
+_amount = MemoryOptions.__dataclass_fields__["max_memory"].metadata["parse"]
+
+
+def path(value: Any) -> Path:
+    return Path(nonblank(value)).expanduser()
+
+
+def _key(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch("[!-~]+", value):
+        raise ValueError("ASCII text with no spaces, so that it fits in a header")
+    return value
+
+
+def _up_to(highest: int, help: str, default: int | None = None) -> Any:
+    return option(number(1, highest, whole=True), help + f" (default {default})" * bool(default), default)
+
+
+@dataclass(frozen=True)
+class AccessOptions:
+    """Server"""
+
+    host: str = option(nonblank, "default 127.0.0.1; beyond loopback, it needs --api-key", "127.0.0.1")
+    port: int = option(number(0, 65535, whole=True), "default 30000; 0 takes a free one", 30000)
+    api_key: str | None = option(_key, f"clients must send it as a bearer token (default: ${KEY_VARIABLE})")
+    allow_unauthenticated: bool = option(boolean, "serve beyond loopback, or under any name, with no key", False)
+    webui: bool = option(boolean, "serve a page at /", False)
+    lora_dir: Path | None = option(path, "the folder of LoRA files that clients may choose from")
+    output_path: Path = option(path, "where jobs are kept (default: outputs/server)", Path("outputs/server"))
+    log_level: str = option(choice("info", "warning", "error"), "info (default) logs each job", "info")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Limits"""
+
+    max_queue_size: int = _up_to(10_000, "jobs that may wait, beside the one that runs", 16)
+    max_disk: int = option(_amount, "for stored jobs; the oldest make way (default 10GiB)", 10 * 2**30)
+    max_stored_jobs: int = _up_to(10**6, "the same, as a count", 1000)
+    max_body_mib: int = _up_to(64, "of a request with an upload", 20)
+    max_image_pixels: int = _up_to(80_000_000, "of an upload", 25_000_000)
+    max_prompt_chars: int = _up_to(MAX_TEXT, "of a prompt or negative prompt", 16_000)
+    max_pixels: int | None = _up_to(MAX_SIDE**2, "width x height (default 2048 x 2048, or the model's own if more)")
+    max_frames: int | None = _up_to(10**7, "of a video (default 241, or the model's own if more)")
+    max_steps: int = _up_to(1000, "denoising steps", 100)
+    max_outputs: int = _up_to(1000, "pictures in one request", 10)
+
+
+@dataclass(frozen=True)
+class ServeOptions(Limits, AccessOptions):
+    """All that is not the pipeline's."""

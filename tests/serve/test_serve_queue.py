@@ -1,0 +1,193 @@
+"""Jobs that wait, fail, are cancelled or are abandoned, and what is kept of them."""
+
+import errno
+import json
+import os
+import weakref
+
+import openai
+import pytest
+import torch
+
+import ditfuse
+from ditfuse.serve.generation import Generation
+from ditfuse.serve.store import Store
+from serve.harness import CLIP, DEADLINE, PROMPT, QUICK, answer, eventually, hosted
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+IMAGES = "/v1/images/generations"
+
+
+def test_a_full_queue_says_when_to_retry_and_a_cancelled_job_frees_its_place(host, gate):
+    api = host(max_queue_size=2)
+    running = api.create(CLIP)
+    gate.reached()
+    waiting = [api.create(CLIP) for _ in range(2)]
+    assert [(api.job(name)["status"], api.job(name)["progress"]) for name in (running, waiting[0])] == [
+        ("in_progress", 32),
+        ("queued", 0),
+    ]
+    for route, fields in (("/v1/videos", CLIP), (IMAGES, QUICK), ("/v1/unmerge_lora_weights", {})):
+        reply = api.call("POST", route, fields)
+        assert (reply.status, reply.error["code"]) == (429, "queue_full") and int(reply.headers["Retry-After"]) >= 1
+    with pytest.raises(openai.RateLimitError):
+        api.client().videos.create(prompt=PROMPT)
+    assert (api.metric("ditfuse_jobs_waiting"), api.metric("ditfuse_http_responses_total", status="429")) == (2, 4)
+    api.ok("DELETE", f"/v1/videos/{waiting[0]}")
+    kept = [running, waiting[1], api.create(CLIP)]
+    gate.open()
+    assert len({api.content(name) for name in kept}) == 1
+    assert api.listed() == kept and api.folders() == set(kept) and gate.steps == [0, 1, 2, 3] * 3
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    """The picture from a pipeline that has made no other."""
+    with ditfuse.load("demo", device="cpu") as pipeline:
+        output = pipeline.generate(PROMPT, num_frames=1, num_inference_steps=3)
+    assert output.frames.std() > 5
+    return output.save(tmp_path_factory.mktemp("fresh") / "picture.png").read_bytes()
+
+
+def out_of_memory(latents):
+    raise torch.OutOfMemoryError("no room")
+
+
+@pytest.mark.parametrize("ending", ["deleted", "abandoned", "out of memory", "ZeroDivisionError"])
+def test_a_job_that_ends_early_stops_at_once_frees_its_tensors_and_leaves_no_state(host, gate, fresh, ending):
+    api, seen = host(), []
+    connection = api.send("POST", IMAGES, {**QUICK, "size": "64x48", "num_inference_steps": 50})
+    gate.reached()
+    (name,) = api.listed("images")
+    if ending == "deleted":
+        api.ok("DELETE", f"/v1/images/{name}")
+    if ending == "abandoned":
+        connection.close()
+        eventually(lambda: not api.listed("images"))
+    trouble = {"out of memory": out_of_memory, "ZeroDivisionError": lambda _: 1 / 0}.get(ending)
+    gate.open(lambda latents: (seen.append(weakref.ref(latents)), trouble and trouble(latents)))
+    if ending != "abandoned":
+        reply = answer(connection)
+        assert reply.status == (500 if trouble else 409) and reply.headers["x-should-retry"] == "false"
+    if trouble:
+        assert ending in reply.error["message"] and api.job(name)["error"]["message"] == reply.error["message"]
+    api.idle()
+    eventually(lambda: seen[0]() is None)
+    assert gate.steps == [0, 1, 2] and api.folders() == ({name} if trouble else set())
+    assert api.content(api.ok("POST", IMAGES, QUICK)["id"]) == fresh
+
+
+def test_clients_that_leave_the_queue_or_their_upload_leave_nothing(host, gate):
+    api = host()
+    running = api.create(CLIP)
+    gate.reached()
+    waiting = [api.send("POST", IMAGES, QUICK) for _ in range(5)]
+    eventually(lambda: api.metric("ditfuse_jobs_waiting") == 5)
+    for connection in (*waiting, api.send("POST", "/v1/videos", b'{"prompt": "a"}', {"Content-Length": "99"})):
+        connection.close()
+    eventually(lambda: api.metric("ditfuse_http_responses_total", status="499") == 6)
+    assert api.metric("ditfuse_jobs_waiting") == 0 and api.folders() == {running}
+
+
+def test_a_lora_waits_for_the_jobs_before_it(host, gate, shelf):
+    api = host(lora_dir=shelf)
+    before = [api.create(CLIP), api.create(CLIP)]
+    gate.reached()
+    change = api.send("POST", "/v1/set_lora", {"lora_nickname": "ink"})
+    eventually(lambda: api.metric("ditfuse_jobs_waiting") == 2)
+    after = api.create(CLIP)
+    gate.open()
+    status, contents = answer(change).status, [api.content(name) for name in (*before, after)]
+    api.ok("POST", "/v1/unmerge_lora_weights")
+    assert status == 200 and contents[0] == contents[1] != contents[2]
+
+
+@pytest.mark.parametrize("model", ["longlive", "demo"])
+def test_progress_rises_evenly_over_blocks_and_over_outputs(host, load, tiny, model, monkeypatch):
+    seen, count = [], Generation._count_step
+    monkeypatch.setattr(Generation, "_count_step", lambda task, n: (count(task, n), seen.append(task.job.progress)))
+    if model == "demo":
+        host().ok("POST", IMAGES, {**QUICK, "n": 2})
+    else:
+        pipeline = load(model, transformer_path=tiny(model) / "longlive.pt")
+        api = host(pipeline)
+        assert api.content(api.create({**QUICK, "size": "32x32", "num_frames": 61}))
+    assert seen == pytest.approx([95 * step / 6 for step in range(1, 7)], abs=0.6)
+
+
+def test_stopping_tells_those_who_wait_and_results_outlast_it(demo, gate, tmp_path):
+    with hosted(demo, tmp_path) as api:
+        done = api.create({**CLIP, "num_inference_steps": 1})
+        content, record, cut = api.content(done), api.job(done), api.create(CLIP)
+        gate.reached()
+        waiter = api.send("POST", IMAGES, QUICK)
+        eventually(lambda: api.metric("ditfuse_jobs_waiting") == 1)
+        api.stop()
+        assert api.call("GET", "/health").status == api.call("POST", "/v1/videos", CLIP).status == 503
+        gate.open()
+        assert answer(waiter).error["code"] == "server_stopped" and api.running.result(DEADLINE) is None
+    with hosted(demo, tmp_path) as api:
+        assert api.content(done) == content and api.job(done) | {"url": 0} == record | {"url": 0}
+        assert (api.job(cut)["status"], api.job(cut)["error"]["code"]) == ("failed", "server_stopped")
+
+
+def stored_bytes(api):
+    return sum(file.stat().st_size for file in api.folder.glob("*/*"))
+
+
+def test_the_oldest_results_make_way_and_one_too_large_displaces_none(demo, tmp_path):
+    with hosted(demo, tmp_path, max_stored_jobs=3) as api:
+        made = [api.ended(api.create(CLIP))["id"] for _ in range(4)]
+        assert api.listed() == made[1:] and api.metric("ditfuse_stored_bytes") == stored_bytes(api)
+        quota = stored_bytes(api) * 9 // 10
+    with hosted(demo, tmp_path, max_disk=f"{quota}B") as api:
+        assert api.listed() == made[2:]
+        made.append(api.ended(api.create(CLIP))["id"])
+        large = api.call("POST", IMAGES, {**QUICK, "n": 8, "num_inference_steps": 1})
+        assert large.error["code"] == "quota_exceeded"
+        assert api.listed() == made[3:] and stored_bytes(api) <= quota
+
+
+def test_a_cancelled_job_displaces_no_result(host, gate):
+    api = host(max_stored_jobs=1)
+    kept = api.ended(api.create({**CLIP, "num_inference_steps": 1}))["id"]
+    running = api.create(CLIP)
+    gate.reached()
+    for name in (api.create(CLIP), running):
+        api.ok("DELETE", f"/v1/videos/{name}")
+    gate.open()
+    api.idle()
+    assert api.listed() == [kept] and api.folders() == {kept}
+
+
+def test_a_full_disk_fails_the_job_and_not_the_server(host, gate, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    api = host()
+    name = api.create(CLIP)
+    gate.reached()
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", no_space)
+        gate.open()
+        assert "No space left" in api.ended(name)["error"]["message"]
+        assert "No space left" in api.call("POST", "/v1/videos", CLIP).error["message"]
+    assert api.folders() == {name} and api.content(api.create(CLIP))
+
+
+def test_a_folder_is_left_alone_where_it_cannot_be_understood(tmp_path):
+    torn, newer = (tmp_path / f"video_{digit * 32}" / "job.json" for digit in "01")
+    for file, text in ((torn, "{"), (tmp_path / "video_mine" / "0.mp4", "mine")):
+        file.parent.mkdir()
+        file.write_text(text)
+    with pytest.warns(ditfuse.DitfuseWarning, match="left alone"):
+        store = Store(tmp_path, 1, 1)
+    with pytest.raises(ditfuse.InputError, match="another server"):
+        Store(tmp_path, 1, 1)
+    store.close()
+    assert store.jobs() == [] and len(list(tmp_path.glob("*/*"))) == 2
+    torn.parent.rename(newer.parent)
+    newer.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(ditfuse.InputError, match="format version 2"):
+        Store(tmp_path, 1, 1)
+    assert newer.exists()
