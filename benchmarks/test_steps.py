@@ -85,9 +85,9 @@ def test_step(race, device, tmp_path, name):
     (contenders, rows, columns, rounds), real = CASES[name], REAL[name]
     dtype = torch.bfloat16 if device.type == "cuda" or multiplies_natively(torch.bfloat16) else torch.float32
     with torch.device("meta"):
-        config = {**real.theirs(**real.sizes).config}
+        config = {key: value for key, value in real.theirs(**real.sizes).config.items() if key[0] != "_"}
     config |= {key: depth for key, depth in ONE_BLOCK.items() if key in config}
-    randomized(real.theirs.from_config(config)).save_pretrained(tmp_path)
+    randomized(real.theirs(**config)).save_pretrained(tmp_path)
     theirs = real.theirs.from_pretrained(tmp_path, torch_dtype=dtype).to(device)
     for parameter in theirs.parameters():
         parameter.data = parameter.data.clone()  # Out of the mapped file, and aligned like ours.
