@@ -149,7 +149,8 @@ def test_whole_block(race, device, name):
     # Most CPUs multiply bf16 so slowly that nothing else would show.
     dtype, tokens = (torch.float32, 256) if device.type == "cpu" else (torch.bfloat16, 4096)
     eager, compiled, patched = contenders(name, device, dtype, tokens)
-    result, ratios = race(patched, {"eager": eager, "compile": compiled}, rounds=5)
+    # Products take nearly all the time, so the shortest block needs many rounds to show through the noise.
+    result, ratios = race(patched, {"eager": eager, "compile": compiled}, rounds=41 if name == "wan-1.3b" else 5)
     with torch.no_grad():
         assert distance(result, eager()) < (1e-5 if dtype == torch.float32 else 2e-2)
     assert ratios["eager"] >= 1
