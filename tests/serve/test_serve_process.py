@@ -7,7 +7,7 @@ import pytest
 
 from serve.harness import CLIP, DEADLINE, ENDLESS, QUICK, answer, eventually, hosted, spawned
 
-# Python runs this as each process starts. The second rank runs out of memory at step 2 of a job of 7.
+# Python runs this as each process starts. The second rank raises at step 2 of a job of 7.
 FAULT = """
 import os
 
@@ -16,7 +16,7 @@ if os.environ.get("RANK") == "1":
 
     def on_step(self, done, total):
         if (done, total) == (2, 7):
-            raise MemoryError("no room")
+            raise ValueError("a fault")
 
     Trace.on_step = on_step
 """
@@ -56,7 +56,7 @@ def test_ranks_outlive_a_failure_and_a_cancel_but_a_death_ends_the_server(demo, 
     with spawned(tmp_path / "jobs", *flags, PYTHONPATH=str(tmp_path)) as api:
         first = api.content(api.create(CLIP))
         failed = api.ended(api.create({**CLIP, "num_inference_steps": 7}))
-        assert "out of memory while denoising" in failed["error"]["message"] and "no room" in failed["error"]["message"]
+        assert "rank 1" in failed["error"]["message"] and "a fault" in failed["error"]["message"]
         api.ok("DELETE", f"/v1/videos/{under_way(api)}")
         api.ok("POST", "/v1/set_lora", {"lora_path": "ink"})
         assert api.content(api.create(CLIP)) != first

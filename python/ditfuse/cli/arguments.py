@@ -148,8 +148,8 @@ def _build_parser() -> argparse.ArgumentParser:
         generate.add_argument(label(name), help=argparse.SUPPRESS, **_SWITCH)
     usage = "ditfuse serve --model-path MODEL [options]"
     serve = commands.add_parser("serve", help="keep a model loaded, for HTTP clients", usage=usage, **common)
-    for kind in (SourceOptions, AccessOptions, Limits, *ENGINE_GROUPS):
-        _add_flags(serve.add_argument_group(kind.__doc__), kind)
+    for section in (SourceOptions, AccessOptions, Limits, *ENGINE_GROUPS):
+        _add_flags(serve.add_argument_group(section.__doc__), section)
     for name in {*UNSUPPORTED, *option_names(SamplingOptions), "prompt"} - {*_SERVE_KNOWN}:
         serve.add_argument(label(name), help=argparse.SUPPRESS, **_SWITCH)
     doctor = commands.add_parser("doctor", help="show what was built, and check every kernel", **common)

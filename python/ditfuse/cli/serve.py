@@ -27,7 +27,10 @@ def serve(service: Service) -> None:
     log.setLevel(options.log_level.upper())
     log.propagate = False
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    _load_and_serve(service)
+    try:
+        _load_and_serve(service)
+    finally:
+        gc.unfreeze()  # At exit, Triton's bindings report whatever was never collected.
 
 
 def _load_and_serve(service: Service) -> None:

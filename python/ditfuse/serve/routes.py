@@ -110,8 +110,9 @@ class Routes:
     async def _wait(self, task: Task, request: Request) -> None:
         """Until the task ends. Its body has been read, so the client's next message can only be that it has left."""
         ended, left = asyncio.wrap_future(task.outcome), asyncio.ensure_future(request.receive())
+        either: list[asyncio.Future[Any]] = [ended, left]
         try:
-            await asyncio.wait([ended, left], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             left.cancel()
         if not ended.done():
