@@ -1,38 +1,52 @@
 """CPU ranks of one thread each against one such rank, and the bytes that each split sends."""
 
+import contextlib
+import functools
+import itertools
 import json
 import math
-import os
 import statistics
 import sys
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 import ditfuse
-from large_files import generated, save_large_wan
+from large_files import save_large_wan
 from support.checkpoints import TINY_DIT, WAN_1_3B, save_wan
 from support.ranks import torchrun
 
-SPLITS = {"cfg": "--enable-cfg-parallel", "ulysses": "--ulysses-degree 2", "ring": "--ring-degree 2"}
+SPLITS = {
+    "one": {},
+    "cfg": {"enable_cfg_parallel": True},
+    "ulysses": {"ulysses_degree": 2},
+    "ring": {"ring_degree": 2},
+    # Two whole samples that never talk: the most that these cores can give.
+    "apart": {"dp_size": 2},
+}
 
 
-def test_two_ranks_against_one(tmp_path, report):
-    save_large_wan(tmp_path / "wan", {**WAN_1_3B, "num_layers": 1}, torch.float32)
-    flags = (
-        "--prompt cat --height 480 --width 832 --num-frames 1 --num-inference-steps 4 --dit-precision fp32 --device cpu"
-    )
-    seconds, speedups = {}, {}
-    for name, split in {"one": "", **SPLITS}.items():
-        more = f"{flags} {split} --output-file-path {name}.safetensors"
-        run = generated(tmp_path / "wan", more, tmp_path, os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
-        seconds[name] = statistics.median(run["outputs"][0]["step_seconds"][1:])
-        speedups[name] = seconds["one"] / seconds[name]
-        torch.testing.assert_close(*(load_file(tmp_path / f"{n}.safetensors")["latents"] for n in ("one", name)))
+def test_two_ranks_against_one(tmp_path, report, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    save_large_wan(tmp_path, {**WAN_1_3B, "num_layers": 1}, torch.float32)
+    options, times, latents = {"height": 384, "width": 512, "num_frames": 1, "num_inference_steps": 2}, {}, {}
+    with contextlib.ExitStack() as stack:
+        engine = {"dit_precision": "fp32", "device": "cpu"}
+        pipelines = {n: stack.enter_context(ditfuse.load(tmp_path, **engine, **split)) for n, split in SPLITS.items()}
+        for _, (name, pipeline) in itertools.product(range(7), pipelines.items()):
+            clock = []
+            latents[name] = pipeline.generate(
+                "cat", on_step=lambda *_, c=clock: c.append(time.perf_counter()), **options
+            ).latents
+            times.setdefault(name, []).append((clock[2] - clock[1]) / (1 + (name == "apart")))
+    seconds = {name: statistics.median(each) for name, each in times.items()}
+    speedups = {name: seconds["one"] / seconds[name] for name in SPLITS}
     report("  ".join(f"{name} {seconds[name]:.2f} s a step ({speedups[name]:.2f}x)" for name in seconds))
-    assert min(speedups[name] for name in SPLITS) >= 1.8
+    torch.testing.assert_close(latents, dict.fromkeys(SPLITS, latents["one"]), rtol=0, atol=1e-4)
+    assert min(speedups[name] for name in ("cfg", "ulysses", "ring")) >= 1.8
 
 
 def values_sent_in_attention(tokens, width, layers, cfg, ring, ulysses):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import threading
 
 import diffusers
 import gguf
@@ -236,6 +237,7 @@ def test_text_encoders_saved_by_other_releases(tiny, tmp_path, name, rename, ext
 
 def test_a_tensor_is_converted_in_chunks_and_a_changed_file_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(tensors, "_per_thread", threading.local())
     save_file({"w": (values := torch.randn(7, 11))}, file := tmp_path / "w.safetensors")
     tensors.read_headers([file])["w"].rows(2, 5).read_into(target := torch.empty(5, 11, dtype=torch.bfloat16))
     assert torch.equal(target, values[2:].bfloat16())

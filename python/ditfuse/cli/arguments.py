@@ -12,6 +12,7 @@ from .. import __version__
 from ..errors import InputError, suggestion
 from ..io.text import read_mapping, read_prompts
 from ..runtime.options import (
+    QUALITIES,
     EngineOptions,
     FileOptions,
     MemoryOptions,
@@ -33,7 +34,6 @@ from ..runtime.unsupported import UNSUPPORTED
 from ..serve.options import KEY_VARIABLE, AccessOptions, Limits, ServeOptions
 from ..serve.options import path as _path
 
-QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "X"}

@@ -22,11 +22,12 @@ from ..io import media
 from ..io.destination import atomic_write, automatic_path, check_writable
 from ..pipelines import open_pipeline
 from ..runtime import devices
+from ..runtime.options import QUALITIES
 from ..runtime.output import Output
 from ..runtime.parallel.ranks import launched
 from ..runtime.request import Request, TraceRequest
 from ..runtime.trace import trace_path
-from .arguments import QUALITIES, Job, OutputOptions
+from .arguments import Job, OutputOptions
 from .progress import Progress
 
 PERF_FORMAT_VERSION = 1

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import threading
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _WEIGHT_SCALES = (".scale_weight", ".weight_scale")
 _ACTIVATION_NOTES = (".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
 # Small enough to stay in the processor's cache between reading and converting.
 _CHUNK_BYTES = 4 * 2**20
+_per_thread = threading.local()
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ class Stored:
         elif target.dtype == PLAIN[self.kind] and target.device == torch.device("cpu"):
             self.read_bytes(flat.view(torch.uint8))
         else:
-            staging, size = _host_bytes(min(self.nbytes, _CHUNK_BYTES)), PLAIN[self.kind].itemsize
+            staging, size = _staging(), PLAIN[self.kind].itemsize
             for start in range(0, self.nbytes, _CHUNK_BYTES):
                 chunk = self.read_bytes(staging[: self.nbytes - start], start).view(PLAIN[self.kind])
                 flat[start // size :][: len(chunk)].copy_(chunk)
@@ -98,6 +100,14 @@ class Stored:
 
 def _host_bytes(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def _staging() -> Tensor:
+    """One for each thread, since making one for each tensor leaves holes all over the heap."""
+    if not hasattr(_per_thread, "staging"):
+        with torch.inference_mode(False):
+            _per_thread.staging = _host_bytes(_CHUNK_BYTES)
+    return _per_thread.staging
 
 
 def _stamp(file: Path | int) -> tuple[int, int]:

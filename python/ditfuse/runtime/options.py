@@ -18,6 +18,7 @@ from .unsupported import UNSUPPORTED
 MAX_TEXT = 100_000
 MAX_SIDE = 8192
 MAX_FRAMES, MAX_BLOCKS = 10_000_001, 400_000
+QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 MAX_SEED = 2**63 - 1
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -95,7 +96,7 @@ _precision = choice("bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", flo
 _count = number(1, 4096, whole=True)
 
 
-def _memory(value: Any) -> int:
+def byte_count(value: Any) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b)?|(b))?", str(value).strip().lower())
     if not found or isinstance(value, bool) or not 0 < float(found[1]) < 2**63:
         raise ValueError("an amount such as 12GB or 500MiB")
@@ -140,7 +141,7 @@ class FileOptions:
 class MemoryOptions:
     """Memory (by default, planned from what is free)"""
 
-    max_memory: int | None = option(_memory, "plan for this much on each device, such as 12GB")
+    max_memory: int | None = option(byte_count, "plan for this much on each device, such as 12GB")
     dit_cpu_offload: bool | None = option(boolean, "keep the DiT off the device except while it samples")
     dit_layerwise_offload: bool | None = option(boolean, "keep only two of its blocks on the device")
     text_encoder_cpu_offload: bool | None = option(boolean, "keep it off the device (default: if it is over 1 GiB)")

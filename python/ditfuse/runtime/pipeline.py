@@ -249,7 +249,10 @@ class Pipeline(Family):
                 raise
             activity = {"text_encoder": "encoding text", "image_encoder": "encoding the image"}.get(activity, activity)
             hint = "try a smaller size, or a lower --max-memory so that more is offloaded"
-            raise RunError(f"out of memory while {activity}; {hint} ({first_line(error)})") from None
+            where = f" on rank {self.ranks.rank}" * (self.ranks.degrees.world > 1)
+            reworded = RunError(f"out of memory{where} while {activity}; {hint} ({first_line(error)})")
+            vars(reworded).update(vars(error))  # Such as whether the ranks are still in step.
+            raise reworded from None
 
     def close(self) -> None:
         """Free the weights and end the ranks. The pipeline cannot be used again."""

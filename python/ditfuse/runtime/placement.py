@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,11 @@ ALIGNMENT = 512
 
 
 def buffer_of(nbytes: int, device: torch.device | str, pinned: bool = False) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    if pinned or torch.device(device).type != "cpu" or nbytes < 2**22:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    # NumPy asks for huge pages. Faulting small ones in takes longer than reading the file.
+    memory = torch.from_numpy(np.empty(nbytes + ALIGNMENT, np.uint8))
+    return memory[-memory.data_ptr() % ALIGNMENT :][:nbytes]
 
 
 def blocks_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

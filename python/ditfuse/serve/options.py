@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..runtime.options import MAX_SIDE, MAX_TEXT, MemoryOptions, boolean, choice, nonblank, number, option
+from ..runtime.options import MAX_SIDE, MAX_TEXT, boolean, byte_count, choice, nonblank, number, option
 
 KEY_VARIABLE = "DITFUSE_API_KEY"
-_amount = MemoryOptions.__dataclass_fields__["max_memory"].metadata["parse"]
 
 
 def path(value: Any) -> Path:
@@ -44,7 +43,7 @@ class Limits:
     """Limits"""
 
     max_queue_size: int = _up_to(10_000, "jobs that may wait, beside the one that runs", 16)
-    max_disk: int = option(_amount, "for stored jobs; the oldest make way (default 10GiB)", 10 * 2**30)
+    max_disk: int = option(byte_count, "for stored jobs; the oldest make way (default 10GiB)", 10 * 2**30)
     max_stored_jobs: int = _up_to(10**6, "the same, as a count", 1000)
     max_body_mib: int = _up_to(64, "of a request with an upload", 20)
     max_image_pixels: int = _up_to(80_000_000, "of an upload", 25_000_000)

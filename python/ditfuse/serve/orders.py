@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..io import media
-from ..runtime.options import SamplingOptions, choice, nonblank, number, parse_value, text, updated
+from ..runtime.options import QUALITIES, SamplingOptions, choice, nonblank, number, parse_value, text, updated
 from ..runtime.pipeline import Pipeline
 from ..runtime.request import Request, nearest_valid
 from . import notes
@@ -36,7 +36,6 @@ _FIXED = {
 }
 _SHARED = ("prompt", "model", "size", "n", "output_quality", "output_compression", UPLOAD, *COMMON, *EXTRAS, *_FIXED)
 _KNOWN = {"video": (*_SHARED, *TIMING, "seconds"), "image": (*_SHARED, "response_format", "output_format")}
-_QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 _RIVALS = (("size", "width"), ("size", "height"), ("seconds", "num_frames"), ("output_quality", "output_compression"))
 _BOUNDED = (
     ("size", "pixels", ["width", "height"]),
@@ -98,7 +97,7 @@ class Orders:
             read(name, parse)
         count = read("n", number(1, self.limits["outputs"] if kind == "image" else 1, whole=True), 1)
         ending = read("output_format", choice("png", "jpeg", "webp", jpg="jpeg"), "png" if kind == "image" else "mp4")
-        named_quality = _QUALITIES[read("output_quality", choice(*_QUALITIES), "default")]
+        named_quality = QUALITIES[read("output_quality", choice(*QUALITIES), "default")]
         quality = read("output_compression", number(0, 100, whole=True), named_quality)
         inline = read("response_format", choice("url", "b64_json")) == "b64_json"
 
