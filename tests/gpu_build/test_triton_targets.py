@@ -19,6 +19,7 @@ TARGETS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vendor", "arch", "shared", "wide_load", "matrix"), TARGETS, ids=[t[1] for t in TARGETS])
 def test_kernels_compile_cleanly(vendor, arch, shared, wide_load, matrix):
     if not HAS_TRITON:

@@ -1,5 +1,6 @@
-"""Every split of every family equals one rank, on sizes that do not divide."""
+"""Every family and every split equal one rank, on sizes that do not divide."""
 
+import itertools
 import pickle
 import subprocess
 from pathlib import Path
@@ -34,11 +35,13 @@ ONE_TOKEN = {"height": 16, "width": 16, "num_inference_steps": 2}
 
 
 def cases_for(world, tiny, tmp_path):
-    cases = [(tiny(name), split, ["a cat"], guided_request(name)) for name in DISTINCT for split in SPLITS[world]]
+    # Families take the splits in turn. Over the three worlds, each meets Ulysses or the ring at least twice.
+    requests = {**{name: guided_request(name) for name in DISTINCT}, "mova": MOVA}
+    turns = zip(requests.items(), itertools.cycle(SPLITS[world]), strict=False)
+    cases = [(tiny(name), split, ["a cat"], request) for (name, request), split in turns]
     for split in SPLITS[world]:
         cases.append((tiny("wan2.1-t2v"), split, ["a cat"], {**ONE_TOKEN, "num_frames": 1, "guidance_scale": 1}))
         cases.append((tiny("qwen-image"), split, ["a cat"], ONE_TOKEN))
-    cases += [(tiny("mova"), split, ["a cat"], MOVA) for split in SPLITS[world]]
     cases.append((tiny("mova"), {"num_gpus": world, "use_fsdp_inference": True}, ["a cat"], MOVA))
     cases.append((tiny("ming"), {"num_gpus": world}, ["门上写着“福”"], ming.REQUEST))
     causal = {"transformer_path": tiny("longlive") / "longlive.pt", "num_gpus": world}

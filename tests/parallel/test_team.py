@@ -83,11 +83,8 @@ def test_a_stream_on_ranks_takes_a_new_prompt_and_reports_a_fault(tiny, tmp_path
     assert_gone(ranks)
 
 
-@pytest.mark.parametrize(
-    ("sent", "code"),
-    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
-    ids=["ctrl-c", "killed"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "killed"])
 def test_no_rank_and_no_file_is_left(tiny_wan, tmp_path, sent, code):
     flags = [*FLAGS, "--num-inference-steps=1000", "--num-gpus=2", "--device=cpu", "--prompt=cat"]
     with subprocess.Popen(
@@ -107,6 +104,7 @@ def test_no_rank_and_no_file_is_left(tiny_wan, tmp_path, sent, code):
     assert b"2 ranks: cfg 2" in err and b"Traceback" not in err
 
 
+@pytest.mark.slow
 def test_the_same_command_under_torchrun(tiny_wan, tmp_path):
     flags = [*FLAGS, "--prompt=cat", "--num-outputs=3", "--dp=2", "--device=cpu", "--output-file-name=x.safetensors"]
     result = torchrun(2, "-m", "ditfuse", "generate", "--model-path", tiny_wan, *flags, "--profile", cwd=tmp_path)

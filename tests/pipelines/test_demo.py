@@ -7,7 +7,7 @@ import ditfuse
 from clips import LABELS, draw_clip
 from ditfuse.io.checkpoint import DEMO
 from score import generate_all, mistakes, read_clip
-from support.checkpoints import run_diffusers
+from support.families import run_diffusers
 
 
 @pytest.fixture(scope="module")

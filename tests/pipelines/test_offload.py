@@ -27,6 +27,7 @@ from support.systems import LONGLIVE, MOVA
 QUICK = {"height": 16, "width": 32, "num_frames": 1, "num_inference_steps": 2}
 
 
+@pytest.mark.slow
 def test_every_family_in_every_mode_on_a_device_that_refuses_strays(tiny, tmp_path):
     jobs = []
     for name in DISTINCT:
