@@ -29,6 +29,18 @@ def write_shards(module, folder, stem, dtype=torch.float32, shard_bytes=2e9):
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
+def write_zeros(module, file):
+    """An fp32 file that is one hole, and so takes no disk. Memory does not depend on the values."""
+    header, end = {}, 0
+    for name, parameter in module.named_parameters():
+        start, end = end, end + 4 * parameter.numel()
+        header[name] = {"dtype": "F32", "shape": list(parameter.shape), "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    with file.open("wb") as opened:
+        opened.write(len(encoded).to_bytes(8, "little") + encoded)
+        opened.truncate(8 + len(encoded) + end)
+
+
 def save_large_wan(folder, sizes, dtype):
     """A large transformer between a tiny text encoder and VAE. Returns its bytes."""
     save_wan(folder)

@@ -1,4 +1,4 @@
-"""Peak memory, with random weights. The run with Wan2.1 1.3B's real sizes needs `-m slow`, and 27 GiB of disk."""
+"""Peak memory. The run with Wan2.1 1.3B's real sizes needs `-m slow`."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 from ditfuse.models.wan import WanDiT
 from ditfuse.pipelines.wan import build_dit, padded_text
 from ditfuse.runtime.decoding import Decoder
-from large_files import generated, save_large_wan, write_shards
+from large_files import generated, save_large_wan, write_zeros
 from support.checkpoints import TINY_DIT, UMT5_XXL, WAN_1_3B, save_wan
 from support.systems import save_longlive
 
@@ -75,9 +75,9 @@ def real_size(tmp_path):
         text_encoder = UMT5EncoderModel(UMT5Config(**UMT5_XXL))
     for name, module in networks.items():
         module.save_config(folder / name)
-        write_shards(module, folder / name, "diffusion_pytorch_model")
+        write_zeros(module, folder / name / "diffusion_pytorch_model.safetensors")
     text_encoder.config.save_pretrained(folder / "text_encoder")
-    write_shards(text_encoder, folder / "text_encoder", "model")
+    write_zeros(text_encoder, folder / "text_encoder/model.safetensors")
     yield folder
     shutil.rmtree(folder)
 

@@ -41,6 +41,10 @@ def install_and_generate(requirement, folder, **variables):
     site = folder / "site"
     pip = [sys.executable, "-m", "pip", "install", "-v", "--no-deps", "--no-cache-dir", "--target", site, requirement]
     built = run(*pip, env={**os.environ, **variables})
+    # An editable install would lend its compiled modules to this one.
+    (site / "sitecustomize.py").write_text(
+        "import sys; sys.meta_path[:] = [finder for finder in sys.meta_path if '__editable__' not in repr(finder)]"
+    )
     there = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(site)}}
     code = "import ditfuse, importlib.util as u; print(ditfuse.__file__, u.find_spec('ditfuse.triton_kernels').origin)"
     assert all(Path(file).is_relative_to(site) for file in run(sys.executable, "-c", code, **there).split())
@@ -51,14 +55,12 @@ def install_and_generate(requirement, folder, **variables):
     return built, run(site / "bin/ditfuse", "doctor", "--device", "cpu", **there), generated
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist"])
 def test_installs_with_kernels(source, tmp_path, kind, monkeypatch):
     if kind != "sdist":  # One GPU build is enough, and the sdist is the one that could lack a source file.
         monkeypatch.setenv("DITFUSE_GPU", "none")
-    requirement = f"git+{source.as_uri()}"
-    if kind != "git":
-        run(sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", source)
-        (requirement,) = (tmp_path / "dist").iterdir()
+    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", source)
+    (requirement,) = (tmp_path / "dist").iterdir()
     _, report, _ = install_and_generate(requirement, tmp_path)
     assert "norm_modulate: cpu" in report
     with_gpu = not isinstance(gpu_toolkit.choose(), str)
@@ -68,7 +70,7 @@ def test_installs_with_kernels(source, tmp_path, kind, monkeypatch):
     assert not any(library in module for module in modules for library in (b"libtorch", b"libc10", b"libcudart.so"))
 
 
-def test_installs_without_a_compiler_and_says_what_is_slower(source, tmp_path):
-    built, report, generated = install_and_generate(source, tmp_path, CXX="/absent/c++")
+def test_installs_from_git_without_a_compiler_and_says_what_is_slower(source, tmp_path):
+    built, report, generated = install_and_generate(f"git+{source.as_uri()}", tmp_path, CXX="/absent/c++")
     assert "several times slower" in built and "several times slower" in generated
     assert "norm_modulate: torch" in report and "no working C++ compiler" in report

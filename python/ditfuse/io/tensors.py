@@ -141,7 +141,8 @@ def read_metadata(file: Path) -> dict[str, str]:
 def _header(file: Path) -> tuple[dict[str, Any], int]:
     """And where the values begin. The library checks the header, but does not show its offsets."""
     try:
-        with safetensors.safe_open(file, "pt"), file.open("rb") as opened:
+        # For torch it would map the file writably, which the system refuses when the file is larger than RAM.
+        with safetensors.safe_open(file, "np"), file.open("rb") as opened:
             length = int.from_bytes(opened.read(8), "little")
             return json.loads(opened.read(length)), 8 + length
     except (safetensors.SafetensorError, OSError) as error:
