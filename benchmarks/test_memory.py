@@ -112,13 +112,13 @@ def test_a_checkpoint_streamed_from_disk(tmp_path, report):
 
 def test_ten_times_the_frames(tmp_path, report):
     """One token a latent frame's worth of DiT, so that the decoding and the writing are what is measured."""
-    model = save_wan(tmp_path / "wan", {**TINY_DIT, "patch_size": (1, 16, 16)})
-    flags = "--prompt cat --height 256 --width 256 --num-inference-steps 1 --num-frames"
+    model = save_wan(tmp_path / "wan", {**TINY_DIT, "patch_size": (1, 12, 16)})
+    flags = "--prompt cat --height 96 --width 128 --num-inference-steps 1 --num-frames"
     short, long = (generated(model, f"{flags} {frames}", tmp_path)["peak_memory_mib"]["host"] for frames in (81, 813))
     report(
-        f"{short} MiB for 81 frames, {long} MiB for 813; those frames would take {813 * 256**2 * 12 >> 20} MiB in fp32"
+        f"{short} MiB for 81 frames, {long} MiB for 813; those frames would take {813 * 96 * 128 * 12 >> 20} MiB in fp32"
     )
-    assert long < 1.25 * short
+    assert long < 1.1 * short
 
 
 def test_longlive_at_ten_times_the_usual_length(tmp_path, report):

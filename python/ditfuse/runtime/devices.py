@@ -1,6 +1,7 @@
 """Choosing a device, and measuring time and memory on it."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -92,7 +93,11 @@ def free_device_bytes(device: torch.device) -> int:
 def peak_memory_mib(device: torch.device) -> dict[str, int]:
     """The most that this process has held so far."""
     peaks = {}
-    if sys.platform != "win32":
+    # On Linux, getrusage would count the peak of whatever process started this one.
+    status = Path("/proc/self/status")
+    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
+        peaks["host"] = int(found[1]) >> 10
+    elif sys.platform != "win32":
         import resource
 
         peaks["host"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
