@@ -115,9 +115,7 @@ def test_ten_times_the_frames(tmp_path, report):
     model = save_wan(tmp_path / "wan", {**TINY_DIT, "patch_size": (1, 12, 16)})
     flags = "--prompt cat --height 96 --width 128 --num-inference-steps 1 --num-frames"
     short, long = (generated(model, f"{flags} {frames}", tmp_path)["peak_memory_mib"]["host"] for frames in (81, 813))
-    report(
-        f"{short} MiB for 81 frames, {long} MiB for 813; those frames would take {813 * 96 * 128 * 12 >> 20} MiB in fp32"
-    )
+    report(f"{short} MiB for 81 frames, {long} MiB for 813; those frames are {813 * 96 * 128 * 12 >> 20} MiB in fp32")
     assert long < 1.1 * short
 
 
