@@ -16,7 +16,8 @@ pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
 
 # The same kernel sources are compiled once for each instruction set, each into its own namespace.
 function(add_cpu_kernels isa header)
-  add_library(cpu_${isa} OBJECT csrc/cpu/norm_modulate.cpp csrc/cpu/qk_norm_rope.cpp)
+  add_library(cpu_${isa} OBJECT csrc/cpu/activation.cpp csrc/cpu/attention.cpp csrc/cpu/norm_modulate.cpp
+                               csrc/cpu/qk_norm_rope.cpp)
   target_compile_definitions(cpu_${isa} PRIVATE DITFUSE_ISA=${isa} DITFUSE_SIMD_HEADER="cpu/simd_${header}.h")
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   target_link_libraries(_cpu PRIVATE cpu_${isa})

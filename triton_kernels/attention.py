@@ -3,8 +3,10 @@
 Keys arrive a tile at a time. Each query keeps its largest logit so far, and its sum and output relative to that.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -76,6 +78,23 @@ def _add_keys(
     return new_top, total * decay + tl.sum(weights, 1), result
 
 
+@triton.jit
+def _among_attended(key: tensor, before: tensor, MASK_BLOCK: tl.constexpr) -> tensor:
+    """How many of the keys before this one are in blocks that are attended to."""
+    if before is not None:
+        blocks, through = tl.load(before + key // MASK_BLOCK), tl.load(before + key // MASK_BLOCK + 1)
+        key = blocks * MASK_BLOCK + (through - blocks) * (key % MASK_BLOCK)
+    return key
+
+
+@triton.jit
+def _attended_key(count: tensor, attended: tensor, MASK_BLOCK: tl.constexpr) -> tensor:
+    """The way back."""
+    if attended is not None:
+        count = tl.load(attended + count // MASK_BLOCK) * MASK_BLOCK + count % MASK_BLOCK
+    return count
+
+
 # fmt: off
 @kernel
 def attention_kernel(
@@ -85,9 +104,10 @@ def attention_kernel(
     out: tensor, out_batch: tl.int64, out_token: tl.int64, out_head: tl.int64,
     lse: tensor, lse_batch: tl.int64, lse_head: tl.int64, kv_lens: tensor, key_bias: tensor, key_bias_batch: tl.int64,
     k_map: tensor, v_map: tensor,
+    attended: tensor, before: tensor, mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     queries: tl.int64, length: tl.int64, heads: tl.int64, group: tl.int64, scale: tl.float32,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, UNIT: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, MASK_BLOCK: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
     program, tiles = tl.program_id(0).to(tl.int64), (queries + TILE_QUERIES - 1) // TILE_QUERIES
@@ -108,18 +128,25 @@ def attention_kernel(
     shared, end = keys, keys
     if CAUSAL:
         shared = tl.maximum(first + 1 + keys - queries, 0).to(tl.int32)
-        end = tl.minimum(first + TILE_QUERIES + keys - queries, keys).to(tl.int32)
-    shared = shared // TILE_KEYS * TILE_KEYS
+        end = tl.minimum(tl.maximum(first + TILE_QUERIES + keys - queries, 0), keys).to(tl.int32)
+    if attended is not None:
+        offset = batch * mask_batch + head * mask_head + first // MASK_BLOCK * mask_row
+        attended, before = attended + offset, before + offset
+    # The loops count attended keys only, so a masked block costs nothing.
+    shared = _among_attended(shared // TILE_KEYS * TILE_KEYS, before, MASK_BLOCK)
+    end = _among_attended(end, before, MASK_BLOCK)
 
     top = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
     total, result = tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, BLOCK], tl.float32)
-    for start in range(0, shared, TILE_KEYS):
+    for count in range(0, shared, TILE_KEYS):
+        start = _attended_key(count, attended, MASK_BLOCK)
         top, total, result = _add_keys(
             top, total, result, q_tile, k, k_token, v, v_token, k_map, v_map, batch.to(tl.int32), kv_head.to(tl.int32),
             key_bias, start, keys, last_key, scale, False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
         )  # fmt: skip
     # Descriptors cannot mask: a cache holds anything past kv_lens, so these last tiles use pointers.
-    for start in tl.range(shared, end, TILE_KEYS, num_stages=1):
+    for count in tl.range(shared, end, TILE_KEYS, num_stages=1):
+        start = _attended_key(count, attended, MASK_BLOCK)
         top, total, result = _add_keys(
             top, total, result, q_tile, k, k_token, v, v_token, None, None, None, None,
             key_bias, start, keys, last_key, scale, True, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
@@ -142,9 +169,15 @@ def _descriptor(x: Tensor, keys: int, block: int) -> TensorDescriptor | None:
     return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, keys, 1, block])
 
 
+def _mask_tables(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the blocks that it attends to, and how many of them come before each block."""
+    padded = torch.nn.functional.pad(mask.to(torch.int32), (0, 2)).contiguous()
+    return padded.argsort(dim=-1, descending=True, stable=True).int(), padded.cumsum(-1, dtype=torch.int32) - padded
+
+
 def refusal(call: Any) -> str | None:
-    if call.block_mask is not None:
-        return "it takes no block_mask"
+    if call.block_mask is not None and call.block_size % SMALLEST_TILE:
+        return f"its block_size must be a multiple of {SMALLEST_TILE}"
     if call.q.shape[3] > WIDEST_HEAD:
         return f"its widest head is {WIDEST_HEAD}"
     if max(call.q.shape[1], call.k.shape[1]) > 2**30:
@@ -158,7 +191,7 @@ def launch(
     v: Tensor,
     kv_lens: Tensor | None,
     key_bias: Tensor | None,
-    block_mask: None,
+    block_mask: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
     scale: float,
@@ -169,21 +202,28 @@ def launch(
     batch, queries, heads, width = q.shape
     block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
     target = current_target()
-    tiling = choose_tiling(target, block, q.itemsize, causal or key_bias is not None)
     nvidia = target is not None and target.backend == "cuda"
     bulk_copies = nvidia and target.arch >= 90 and unit == 8
+    masked = causal or key_bias is not None or (block_mask is not None and not bulk_copies)
+    tiling = choose_tiling(target, block, q.itemsize, masked)
+    attended, before = (None, None) if block_mask is None else _mask_tables(block_mask)
+    if block_mask is not None:  # No tile may straddle two blocks.
+        rows, keys = math.gcd(tiling.queries, block_size), math.gcd(tiling.keys, block_size)
+        tiling = Tiling(rows, keys, max(2, tiling.warps * rows // tiling.queries), tiling.stages)
     enqueue(
         attention_kernel,
         batch * heads * triton.cdiv(queries, tiling.queries),
         *(argument for t in (q, k, v, out) for argument in strided(t, 3, unit)),
         *(*strided(lse, 2), kv_lens, *strided(key_bias, 1)),
         *(_descriptor(t, tiling.keys, block) if bulk_copies else None for t in (k, v)),
+        *(attended, *strided(before, 3)),
         *(queries, k.shape[1], heads, heads // k.shape[2], scale),
         CAUSAL=causal,
         WIDTH=width,
         BLOCK=block,
         TILE_QUERIES=tiling.queries,
         TILE_KEYS=tiling.keys,
+        MASK_BLOCK=0 if block_mask is None else block_size,
         UNIT=unit,
         num_warps=tiling.warps,
         num_stages=tiling.stages,

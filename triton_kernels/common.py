@@ -1,4 +1,4 @@
-"""What keeps a new length from compiling a new kernel."""
+"""What the kernels share, above all what keeps a new length from compiling a new kernel."""
 
 import inspect
 import math
@@ -8,6 +8,17 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
+
+
+@triton.jit
+def read_row(row: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
+    return tl.load(row + columns, columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def times_sigmoid(x: tensor, of: tensor) -> tensor:
+    return x / (1 + tl.exp2(of * -1.4426950408889634))
 
 
 def kernel(function: Callable) -> Any:

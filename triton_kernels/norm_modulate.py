@@ -3,19 +3,15 @@
 One program a token. A row that fits in registers is read once; a wider one is walked in pieces.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import enqueue, kernel, stride_unit, strided, warps_for
+from .common import enqueue, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
 
 WIDEST_IN_REGISTERS, PIECE = 8192, 4096
-
-
-@triton.jit
-def _read(row: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
-    return tl.load(row + columns, columns < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -31,34 +27,58 @@ def _input(
     x: tensor, residual: tensor, gate: tensor, stored: tensor, columns: tensor, poison: tensor, WIDTH: tl.constexpr
 ) -> tensor:
     """What is to be normed, after storing the new residual if there is one."""
-    y = _read(x, columns, WIDTH)
+    y = read_row(x, columns, WIDTH)
     if residual is not None:
         if gate is not None:
-            y *= _read(gate, columns, WIDTH) * poison
-        y = (_read(residual, columns, WIDTH) + y).to(stored.dtype.element_ty)
+            y *= read_row(gate, columns, WIDTH) * poison
+        y = (read_row(residual, columns, WIDTH) + y).to(stored.dtype.element_ty)
         tl.store(stored + columns, y, columns < WIDTH)
     return y.to(tl.float32)
 
 
 @triton.jit
-def _output(
+def _modulated(
     y: tensor,
     weight: tensor,
     bias: tensor,
     scale: tensor,
     shift: tensor,
-    out: tensor,
     columns: tensor,
+    SILU: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
+) -> tensor:
     if weight is not None:
-        y *= _read(weight, columns, WIDTH)
+        y *= read_row(weight, columns, WIDTH)
     if bias is not None:
-        y += _read(bias, columns, WIDTH)
+        y += read_row(bias, columns, WIDTH)
     if scale is not None:
-        y *= 1 + _read(scale, columns, WIDTH)
+        y *= 1 + read_row(scale, columns, WIDTH)
     if shift is not None:
-        y += _read(shift, columns, WIDTH)
+        y += read_row(shift, columns, WIDTH)
+    return times_sigmoid(y, y) if SILU else y
+
+
+@triton.jit
+def _largest(y: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
+    """Infinite if any is NaN."""
+    return tl.max(tl.where(columns < WIDTH, tl.where(y == y, tl.abs(y), float("inf")), 0.0))
+
+
+@triton.jit
+def _fp8_scale(largest: tensor) -> tensor:
+    return tl.where(largest == float("inf"), float("nan"), tl.maximum(largest * (1 / 448), 1e-30))
+
+
+@triton.jit
+def _write(out: tensor, y: tensor, fp8_scale: tensor, columns: tensor, WIDTH: tl.constexpr) -> None:
+    if fp8_scale is not None:
+        # In integers, as in csrc/common/float16.h, since Triton has no e4m3 type on every GPU.
+        y *= 1 / fp8_scale
+        exponent = tl.maximum(tl.abs(y).to(tl.int32, bitcast=True) >> 23, 121)
+        magic = (exponent + 20) << 23
+        steps = (tl.abs(y) + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
+        sign = y.to(tl.int32, bitcast=True) >> 24 & 0x80
+        y = tl.where(y == y, sign | (((exponent - 121) << 3) + steps), 0x7F)
     tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
 
 
@@ -73,8 +93,10 @@ def norm_modulate_kernel(
     scale: tensor, scale_batch: tl.int64, scale_row: tl.int64,
     shift: tensor, shift_batch: tl.int64, shift_row: tl.int64,
     gate_rows: tl.int64, scale_rows: tl.int64, shift_rows: tl.int64,
+    out_scales: tensor, out_scales_batch: tl.int64, out_scales_token: tl.int64,
     index: tensor, index_batch: tl.int64, weight: tensor, bias: tensor, tokens: tl.int64, eps: tl.float32,
-    RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
+    RMS: tl.constexpr, NORMALIZE: tl.constexpr, SILU: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
     program = tl.program_id(0).to(tl.int64)
@@ -101,14 +123,17 @@ def norm_modulate_kernel(
         shift += (batch * shift_batch + row * shift_row) * UNIT
         poison = tl.where(exists, poison, float("nan"))
 
-    columns = tl.arange(0, BLOCK)
+    columns, fp8_scale = tl.arange(0, BLOCK), None
     if WIDTH <= BLOCK:
         y = _input(x, residual, gate, stored, columns, poison, WIDTH)
         if out is not None:
-            if not RMS:
+            if NORMALIZE and not RMS:
                 y = tl.where(columns < WIDTH, y - tl.div_rn(tl.sum(y), WIDTH * 1.0), 0.0)
-            y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison
-            _output(y, weight, bias, scale, shift, out, columns, WIDTH)
+            y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison if NORMALIZE else poison
+            y = _modulated(y, weight, bias, scale, shift, columns, SILU, WIDTH)
+            if out_scales is not None:
+                fp8_scale = _fp8_scale(_largest(y, columns, WIDTH))
+            _write(out, y, fp8_scale, columns, WIDTH)
     else:
         total = tl.zeros([BLOCK], tl.float32)
         for start in range(0, WIDTH, BLOCK):
@@ -116,15 +141,26 @@ def norm_modulate_kernel(
         if out is not None:
             tl.debug_barrier()  # The residual just stored is read back, perhaps by other threads.
             source = x if residual is None else stored
-            mean = 0.0 if RMS else tl.div_rn(tl.sum(total), WIDTH * 1.0)
-            total = tl.zeros([BLOCK], tl.float32)
+            mean, factor = 0.0 if RMS or not NORMALIZE else tl.div_rn(tl.sum(total), WIDTH * 1.0), poison
+            if NORMALIZE:
+                total = tl.zeros([BLOCK], tl.float32)
+                for start in range(0, WIDTH, BLOCK):
+                    y = tl.where(start + columns < WIDTH, read_row(source, start + columns, WIDTH) - mean, 0.0)
+                    total += y * y
+                factor *= tl.rsqrt(tl.sum(total) / WIDTH + eps)
+            if out_scales is not None:
+                largest = 0.0
+                for start in range(0, WIDTH, BLOCK):
+                    y = (read_row(source, start + columns, WIDTH) - mean) * factor
+                    y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
+                    largest = tl.maximum(largest, _largest(y, start + columns, WIDTH))
+                fp8_scale = _fp8_scale(largest)
             for start in range(0, WIDTH, BLOCK):
-                y = tl.where(start + columns < WIDTH, _read(source, start + columns, WIDTH) - mean, 0.0)
-                total += y * y
-            factor = tl.rsqrt(tl.sum(total) / WIDTH + eps) * poison
-            for start in range(0, WIDTH, BLOCK):
-                y = (_read(source, start + columns, WIDTH) - mean) * factor
-                _output(y, weight, bias, scale, shift, out, start + columns, WIDTH)
+                y = (read_row(source, start + columns, WIDTH) - mean) * factor
+                y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
+                _write(out, y, fp8_scale, start + columns, WIDTH)
+    if out_scales is not None:
+        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, fp8_scale)
 
 
 def launch(
@@ -138,23 +174,31 @@ def launch(
     index: Tensor | None,
     out: Tensor | None,
     residual_out: Tensor | None,
+    out_scales: Tensor | None,
     eps: float,
     rms: bool,
+    normalize: bool,
+    silu: bool,
     normed: bool,
 ) -> None:
+    if out is not None and out_scales is not None:
+        out = out.view(torch.uint8)
     batch, tokens, width = x.shape
     tables = (gate, scale, shift)
     tensors = (x, residual, out, residual_out, *tables)
     unit = stride_unit(*tensors)
-    block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else PIECE
+    piece = PIECE if out_scales is None else PIECE // 4  # Larger pieces spill on their way to fp8.
+    block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else piece
     enqueue(
         norm_modulate_kernel,
         batch * tokens,
         *(argument for t in tensors for argument in strided(t, 2, unit)),
         *(1 if table is None else table.shape[1] for table in tables),
-        *strided(index, 1),
+        *(*strided(out_scales, 2), *strided(index, 1)),
         *(weight, bias, tokens, eps),
         RMS=rms,
+        NORMALIZE=normalize,
+        SILU=silu,
         WIDTH=width,
         BLOCK=block,
         UNIT=unit,

@@ -26,7 +26,26 @@ inline View view_from(pybind11::handle object) {
 
 inline NormArgs norm_args_from(const pybind11::tuple& t) {
   const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), v(8), v(9), t[10].cast<float>(), t[11].cast<bool>()};
+  return {v(0),
+          v(1),
+          v(2),
+          v(3),
+          v(4),
+          v(5),
+          v(6),
+          v(7),
+          v(8),
+          v(9),
+          v(10),
+          t[11].cast<float>(),
+          t[12].cast<bool>(),
+          t[13].cast<bool>(),
+          t[14].cast<bool>()};
+}
+
+inline ActivationArgs activation_args_from(const pybind11::tuple& t) {
+  const auto v = [&](int i) { return view_from(t[i]); };
+  return {v(0), v(1), v(2), v(3), v(4)};
 }
 
 inline RopeArgs rope_args_from(const pybind11::tuple& t) {
@@ -34,10 +53,9 @@ inline RopeArgs rope_args_from(const pybind11::tuple& t) {
   return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>()};
 }
 
-// Field 5 is the block mask, which no native kernel takes.
 inline AttentionArgs attention_args_from(const pybind11::tuple& t) {
   const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>()};
+  return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>(), t[10].cast<int64_t>()};
 }
 
 }  // namespace ditfuse

@@ -1,4 +1,4 @@
-// The two 16-bit storage types, and conversions in plain C++ that round to nearest even as torch does.
+// The narrow storage types, and conversions in plain C++ that round to nearest even as torch does.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,13 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
+
+// e4m3, with no infinities
+struct Float8 {
+  uint8_t bits;
+};
+
+constexpr float kLargestFloat8 = 448;
 
 template <class To, class From>
 DITFUSE_INLINE To bit_cast(From from) {
@@ -54,6 +61,16 @@ DITFUSE_INLINE void narrow(float x, Half* to) {
   const uint32_t normal = (magnitude - ((127u - 15) << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
   const uint32_t finite = absolute < 0x1p-14f ? subnormal : normal;
   to->bits = sign | (x != x ? 0x7e00u : absolute >= 65520.0f ? 0x7c00u : finite);
+}
+
+// For x that is NaN, or rounds to at most kLargestFloat8.
+DITFUSE_INLINE void narrow(float x, Float8* to) {
+  const uint32_t sign = bit_cast<uint32_t>(x) >> 24 & 0x80u, magnitude = bit_cast<uint32_t>(x) & 0x7fffffffu;
+  const uint32_t smallest = 127 - 6, exponent = magnitude >> 23 < smallest ? smallest : magnitude >> 23;
+  // Floats near this are as far apart as fp8 values near x, so adding it does the rounding.
+  const uint32_t magic = (exponent + 20) << 23;
+  const uint32_t steps = bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(magic)) - magic;
+  to->bits = x != x ? 0x7fu : sign | (((exponent - smallest) << 3) + steps);
 }
 
 }  // namespace ditfuse

@@ -55,6 +55,7 @@ inline bool has_matrix_cores(const cudaFuncAttributes&, int device) {
 DITFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
 DITFUSE_DEVICE float shuffle(float value, int lane) { return __shfl(value, lane); }
 DITFUSE_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DITFUSE_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
 DITFUSE_DEVICE float to_float(Half x) { return bit_cast<_Float16>(x); }
 
 DITFUSE_DEVICE uint32_t pack(float low, float high, Half) {
@@ -111,6 +112,11 @@ DITFUSE_DEVICE float shuffle(float value, int lane) { return __shfl_sync(0xfffff
 
 DITFUSE_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DITFUSE_DEVICE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

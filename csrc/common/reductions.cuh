@@ -1,4 +1,4 @@
-// Sums over lanes and over a block, for waves of 32 or 64. Every thread must call them, and every thread gets the sum.
+// Reductions over lanes and over a block, for waves of 32 or 64. Every thread must call them, and gets the result.
 #pragma once
 
 #include "common/intrinsics.cuh"
@@ -26,6 +26,17 @@ DITFUSE_DEVICE float block_sum(float value) {
   float total = 0;
   for (unsigned wave = 0; wave < blockDim.x / kWaveSize; ++wave) total += partial[wave];
   return total;
+}
+
+// Of values that are not negative.
+DITFUSE_DEVICE float block_max(float value) {
+  __shared__ float partial[kMaxThreads / kWaveSize];
+#pragma unroll
+  for (int mask = kWaveSize / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+  if (threadIdx.x % kWaveSize == 0) partial[threadIdx.x / kWaveSize] = value;
+  __syncthreads();
+  for (unsigned wave = 0; wave < blockDim.x / kWaveSize; ++wave) value = fmaxf(value, partial[wave]);
+  return value;
 }
 
 // Enough threads for this many tasks, in whole waves of either width.

@@ -100,6 +100,25 @@ DITFUSE_DEVICE Stored<T, N> rounded(const Floats<N>& floats) {
   return stored;
 }
 
+// Scaled by `factor`, which brings them into fp8's range.
+template <int N>
+DITFUSE_DEVICE void store_fp8(char* to, const Floats<N>& floats, float factor) {
+  uint64_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    Float8 value;
+    narrow(floats.at[i] * factor, &value);
+    bytes |= uint64_t{value.bits} << 8 * i;
+  }
+  if constexpr (N == 1) {
+    *to = bytes;
+  } else {
+    *reinterpret_cast<uint64_t*>(to) = bytes;
+  }
+}
+
+DITFUSE_DEVICE float times_sigmoid(float x, float of) { return x * fast_inverse(1 + fast_exp2(of * -kLog2E)); }
+
 // For weights and tables, which are small and cached, so their dtype is not worth a kernel of its own.
 template <int N>
 DITFUSE_DEVICE Floats<N> load_any(const char* row, DType dtype, int64_t column) {

@@ -12,29 +12,28 @@ struct Share {
   int64_t scratch_pitch;
 };
 
-constexpr int kNormScratchRows = 5, kRopeScratchRows = 4;
+constexpr int kNormScratchRows = 5, kRopeScratchRows = 4, kActivationScratchRows = 2;
 
-using NormKernel = void(const NormArgs&, Share);
-using RopeKernel = void(const RopeArgs&, Share);
+// Up to kTaskQueries queries of one head, all in one row of the block mask.
+struct AttentionTask {
+  int64_t batch, head, first, count;
+  float* scratch;  // 2 * (kTaskQueries + kTileKeys) rows of `pitch`, then kTileKeys * kWidestStripe
+  int64_t pitch;
+};
 
-namespace avx512_bf16 {
-NormKernel norm_modulate;
-RopeKernel qk_norm_rope;
-}  // namespace avx512_bf16
+constexpr int kTaskQueries = 384, kTileKeys = 128, kWidestStripe = 64;
 
-namespace avx512 {
-NormKernel norm_modulate;
-RopeKernel qk_norm_rope;
-}  // namespace avx512
+#define DITFUSE_KERNELS_FOR(isa)                       \
+  namespace isa {                                      \
+  void norm_modulate(const NormArgs&, Share);          \
+  void qk_norm_rope(const RopeArgs&, Share);           \
+  void activation(const ActivationArgs&, Share);       \
+  void attention(const AttentionArgs&, AttentionTask); \
+  }
 
-namespace avx2 {
-NormKernel norm_modulate;
-RopeKernel qk_norm_rope;
-}  // namespace avx2
-
-namespace portable {
-NormKernel norm_modulate;
-RopeKernel qk_norm_rope;
-}  // namespace portable
+DITFUSE_KERNELS_FOR(avx512_bf16)
+DITFUSE_KERNELS_FOR(avx512)
+DITFUSE_KERNELS_FOR(avx2)
+DITFUSE_KERNELS_FOR(portable)
 
 }  // namespace ditfuse

@@ -1,6 +1,6 @@
 // The ditfuse._cpu module: picks an instruction set and shares the tokens among threads.
 #include <algorithm>
-#include <memory>
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -18,9 +18,13 @@ namespace {
 
 struct InstructionSet {
   std::string name;
-  NormKernel* norm_modulate;
-  RopeKernel* qk_norm_rope;
+  decltype(&portable::norm_modulate) norm_modulate;
+  decltype(&portable::qk_norm_rope) qk_norm_rope;
+  decltype(&portable::activation) activation;
+  decltype(&portable::attention) attention;
 };
+
+#define DITFUSE_SET(isa) {#isa, isa::norm_modulate, isa::qk_norm_rope, isa::activation, isa::attention}
 
 // Those that this processor can run, fastest first.
 std::vector<InstructionSet> detect() {
@@ -31,16 +35,16 @@ std::vector<InstructionSet> detect() {
       __builtin_cpu_supports("avx512vl")) {
 #ifdef DITFUSE_AVX512_BF16
     if (__builtin_cpu_supports("avx512bf16")) {
-      found.push_back({"avx512_bf16", avx512_bf16::norm_modulate, avx512_bf16::qk_norm_rope});
+      found.push_back(DITFUSE_SET(avx512_bf16));
     }
 #endif
-    found.push_back({"avx512", avx512::norm_modulate, avx512::qk_norm_rope});
+    found.push_back(DITFUSE_SET(avx512));
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", avx2::norm_modulate, avx2::qk_norm_rope});
+    found.push_back(DITFUSE_SET(avx2));
   }
 #endif
-  found.push_back({"portable", portable::norm_modulate, portable::qk_norm_rope});
+  found.push_back(DITFUSE_SET(portable));
   return found;
 }
 
@@ -61,16 +65,26 @@ void prefer_huge_pages(const View& out) {
 #endif
 }
 
+constexpr int64_t kFloatsPerLine = 16;
+
+// The extra line keeps rows of a power-of-two width from landing on the same cache sets.
+int64_t pitch_for(int64_t width) { return ((width + kFloatsPerLine - 1) / kFloatsPerLine + 1) * kFloatsPerLine; }
+
+// Kept for the calling thread's next call, since fresh memory has to be faulted in.
+float* scratch_of(size_t floats) {
+  thread_local std::vector<float> memory;
+  if (memory.size() < floats + kFloatsPerLine) memory.resize(floats + kFloatsPerLine);
+  return memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) / sizeof(float) % kFloatsPerLine;
+}
+
 template <class Args>
 void share_out(void (*kernel)(const Args&, Share), const Args& args, int64_t tokens, int64_t width, int scratch_rows,
                int max_threads) {
-  constexpr int64_t kElementsPerThread = 32768, kFloatsPerLine = 16;
+  constexpr int64_t kElementsPerThread = 32768;
   const int threads =
       std::max<int64_t>(1, std::min<int64_t>({max_threads, tokens, tokens * width / kElementsPerThread}));
-  // The extra line keeps rows of a power-of-two width from landing on the same cache sets.
-  const int64_t pitch = (width / kFloatsPerLine + 2) * kFloatsPerLine, per_thread = scratch_rows * pitch;
-  const std::unique_ptr<float[]> memory(new float[threads * per_thread + kFloatsPerLine]);
-  float* scratch = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) / sizeof(float) % kFloatsPerLine;
+  const int64_t pitch = pitch_for(width), per_thread = scratch_rows * pitch;
+  float* scratch = scratch_of(threads * per_thread);
   const py::gil_scoped_release unlocked;
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (int thread = 0; thread < threads; ++thread) {
@@ -95,6 +109,41 @@ void qk_norm_rope(const py::tuple& fields, size_t instruction_set, int threads) 
   share_out(kInstructionSets.at(instruction_set).qk_norm_rope, args, tokens, width, kRopeScratchRows, threads);
 }
 
+void activation(const py::tuple& fields, size_t instruction_set, int threads) {
+  const ActivationArgs args = activation_args_from(fields);
+  prefer_huge_pages(args.out);
+  share_out(kInstructionSets.at(instruction_set).activation, args, args.x.size[0] * args.x.size[1], args.x.size[2],
+            kActivationScratchRows, threads);
+}
+
+// Masks make tasks unequal, so each thread takes the next one that is left.
+void attention(const py::tuple& fields, size_t instruction_set, int max_threads) {
+  const AttentionArgs args = attention_args_from(fields);
+  const auto kernel = kInstructionSets.at(instruction_set).attention;
+  prefer_huge_pages(args.out);
+  const auto parts = [](int64_t whole, int64_t part) { return (whole + part - 1) / part; };
+  const int64_t queries = args.q.size[1], heads = args.q.size[2], sequences = args.q.size[0] * heads;
+  const int64_t band = args.block_mask.data ? std::min(args.block_size, queries) : queries;
+  int64_t size = kTaskQueries;
+  while (size > kWidestStripe && sequences * parts(queries, size) < 4 * max_threads) size -= kWidestStripe;
+  const int64_t per_band = parts(band, size), per_head = parts(queries, band) * per_band, tasks = sequences * per_head;
+  const int threads = std::min<int64_t>(max_threads, tasks);
+  const int64_t pitch = pitch_for(args.q.size[3]);
+  const int64_t per_thread = 2 * (kTaskQueries + kTileKeys) * pitch + kTileKeys * kWidestStripe;
+  float* scratch = scratch_of(threads * per_thread);
+  std::atomic<int64_t> next{0};
+  const py::gil_scoped_release unlocked;
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int thread = 0; thread < threads; ++thread) {
+    for (int64_t task; (task = next++) < tasks;) {
+      const int64_t sequence = task / per_head, start = task % per_head / per_band * band;
+      const int64_t first = start + task % per_band * size, end = std::min({first + size, start + band, queries});
+      if (first >= end) continue;
+      kernel(args, {sequence / heads, sequence % heads, first, end - first, scratch + thread * per_thread, pitch});
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ditfuse
 
@@ -104,4 +153,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("instruction_sets") = py::tuple(names);
   module.def("norm_modulate", ditfuse::norm_modulate);
   module.def("qk_norm_rope", ditfuse::qk_norm_rope);
+  module.def("activation", ditfuse::activation);
+  module.def("attention", ditfuse::attention);
 }

@@ -1,6 +1,6 @@
 // Gated residual, LayerNorm or RMSNorm, and modulation. A row is read from memory once, then worked on in cache.
+#include "cpu/exponential.h"
 #include "cpu/kernels.h"
-#include "cpu/rows.h"
 
 namespace ditfuse::DITFUSE_ISA {
 namespace {
@@ -101,13 +101,15 @@ Moments moments_of(const In* y, int64_t width, bool rms, const X* next_x) {
 template <class In, class X>
 void normalize(const In* y, const NormArgs& args, const Coefficients& coefficients, const X* next_x, Row<X> out) {
   const int64_t width = args.x.size[2];
-  const Moments moments = moments_of(y, width, args.rms, next_x);
-  const Vec mean = splat(moments.mean), factor = splat(1 / sqrtf(moments.variance + args.eps));
+  const Moments moments = args.normalize ? moments_of(y, width, args.rms, next_x) : Moments{};
+  const Vec mean = splat(moments.mean), factor = splat(args.normalize ? 1 / sqrtf(moments.variance + args.eps) : 1);
   const float *multiplier = coefficients.multiplier, *addend = coefficients.addend;
-  for_columns(width, [=](auto columns) {
+  const auto modulated = [=](auto columns) {
     columns.prefetch(out.next);
-    columns.write(out.now, fma((columns.read(y) - mean) * factor, columns.read(multiplier), columns.read(addend)));
-  });
+    return fma((columns.read(y) - mean) * factor, columns.read(multiplier), columns.read(addend));
+  };
+  if (args.silu) return for_columns(width, [=](auto columns) { columns.write(out.now, silu(modulated(columns))); });
+  for_columns(width, [=](auto columns) { columns.write(out.now, modulated(columns)); });
 }
 
 template <class X, class R>

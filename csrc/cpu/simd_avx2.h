@@ -8,11 +8,14 @@
 namespace ditfuse::avx2 {
 
 using Vec = __m256;
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kStripeVectors = 3;
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec swap_pairs(Vec v) { return _mm256_permute_ps(v, 0xb1); }
+inline Vec at_least(Vec v, Vec limit) { return _mm256_max_ps(limit, v); }
+inline Vec at_most(Vec v, Vec limit) { return _mm256_min_ps(limit, v); }
+inline Vec low_bits_as_exponent(Vec v) { return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23)); }
 
 inline float sum(Vec v) {
   const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

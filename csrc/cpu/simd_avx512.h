@@ -8,12 +8,26 @@
 namespace ditfuse::DITFUSE_ISA {
 
 using Vec = __m512;
-constexpr int kLanes = 16;
+constexpr int kLanes = 16, kStripeVectors = 4;
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
 inline Vec swap_pairs(Vec v) { return _mm512_permute_ps(v, 0xb1); }
+inline Vec at_least(Vec v, Vec limit) { return _mm512_max_ps(limit, v); }
+inline Vec at_most(Vec v, Vec limit) { return _mm512_min_ps(limit, v); }
+inline Vec low_bits_as_exponent(Vec v) { return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23)); }
+
+#ifdef __AVX512BF16__
+// Each lane holds both inputs' lanes as bf16.
+inline Vec paired(Vec first, Vec second) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const __m512i order = _mm512_or_si512(lanes, _mm512_slli_epi32(_mm512_add_epi32(lanes, _mm512_set1_epi32(16)), 16));
+  return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh(second, first)));
+}
+
+inline Vec dot_pairs(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
 
 inline __m256i load_bits(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 inline void store_bits(void* to, __m256i bits) { _mm256_storeu_si256(static_cast<__m256i*>(to), bits); }

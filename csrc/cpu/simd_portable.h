@@ -6,6 +6,8 @@
 namespace ditfuse::portable {
 
 constexpr int kLanes = 8;
+// How many vectors of queries attention multiplies at once, which depends on the number of registers.
+constexpr int kStripeVectors = 1;
 
 struct Vec {
   float lane[kLanes];
@@ -30,7 +32,22 @@ inline Vec operator-(Vec a, Vec b) {
 inline Vec operator*(Vec a, Vec b) {
   return from_lanes([&](int i) { return a.lane[i] * b.lane[i]; });
 }
+inline Vec operator/(Vec a, Vec b) {
+  return from_lanes([&](int i) { return a.lane[i] / b.lane[i]; });
+}
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// A NaN in v stays.
+inline Vec at_least(Vec v, Vec limit) {
+  return from_lanes([&](int i) { return v.lane[i] < limit.lane[i] ? limit.lane[i] : v.lane[i]; });
+}
+inline Vec at_most(Vec v, Vec limit) {
+  return from_lanes([&](int i) { return v.lane[i] > limit.lane[i] ? limit.lane[i] : v.lane[i]; });
+}
+
+inline Vec low_bits_as_exponent(Vec v) {
+  return from_lanes([&](int i) { return bit_cast<float>(bit_cast<uint32_t>(v.lane[i]) << 23); });
+}
 
 // Exchanges lanes 0 and 1, 2 and 3, and so on.
 inline Vec swap_pairs(Vec v) {

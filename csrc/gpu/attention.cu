@@ -19,7 +19,6 @@ constexpr int kPitch = D * 2 + 16;
 #ifdef DITFUSE_MATRIX_CORES
 
 constexpr int kRowTiles = kQueries / kWaves / kTile, kKeyTiles = kKeys / kTile;
-constexpr float kLog2E = 1.4426950408889634f;
 
 // Rows of D 16-bit elements in shared memory.
 template <int D, int kRows>
@@ -118,7 +117,8 @@ struct Running {
   }
 };
 
-template <class T, int D, bool kBiased>
+// kGeneral kernels take a key bias and a block mask.
+template <class T, int D, bool kGeneral>
 DITFUSE_DEVICE void attend(const AttentionArgs& args) {
   const int queries = args.q.size[1], heads = args.q.size[2], length = args.k.size[1];
   const unsigned tiles = (queries + kQueries - 1) / kQueries;
@@ -131,15 +131,24 @@ DITFUSE_DEVICE void attend(const AttentionArgs& args) {
   // Query r of the block sees the keys up to diagonal + r; without causal masking, that is past them all.
   const int diagonal = args.causal ? first + keys - queries : keys;
   const int end = diagonal + kQueries < keys ? diagonal + kQueries : keys;
-  const float exponent = kBiased ? kLog2E : args.scale * kLog2E;
+  const float exponent = kGeneral ? kLog2E : args.scale * kLog2E;
+  // The first key from `start` on that is not masked. The block size is a multiple of kQueries.
+  const auto unmasked = [&](int start) {
+    const unsigned size = args.block_size;
+    if (!kGeneral || !args.block_mask.data || start % kQueries) return start;
+    const char* mask = row_of(args.block_mask, batch, head, first / size);
+    for (unsigned block = start / size; start < end && !mask[block];) start = ++block * size;
+    return start;
+  };
+  int start = unmasked(0);
 
   const SharedRows<D, kQueries> q{dynamic_shared()};
   const SharedRows<D, kKeys> k{q.start + q.kBytes}, v{k.start + k.kBytes};
   q.fetch(row_of(args.q, batch, first, head), args.q.stride[1], queries - first);
-  k.fetch(row_of(args.k, batch, 0, kv_head), args.k.stride[1], keys);
+  k.fetch(row_of(args.k, batch, start, kv_head), args.k.stride[1], keys - start);
 
   Running<D> running[kRowTiles];
-  for (int start = 0; start < end; start += kKeys) {
+  for (int next; start < end; start = next) {
     wait_for_copies();
     __syncthreads();  // The keys have arrived, and every wave is done with the last values.
     v.fetch(row_of(args.v, batch, start, kv_head), args.v.stride[1], keys - start);
@@ -159,14 +168,14 @@ DITFUSE_DEVICE void attend(const AttentionArgs& args) {
 
     wait_for_copies();
     __syncthreads();  // The values have arrived, and every wave is done with the keys.
-    if (start + kKeys < end)
-      k.fetch(row_of(args.k, batch, start + kKeys, kv_head), args.k.stride[1], keys - start - kKeys);
+    next = unmasked(start + kKeys);
+    if (next < end) k.fetch(row_of(args.k, batch, next, kv_head), args.k.stride[1], keys - next);
     const int first_key = start + lane_column();
-    if constexpr (kBiased) {
+    if constexpr (kGeneral) {
       const float* bias = row_of<float>(args.key_bias, batch, first_key);
-      for_logits(logits, [&](float& logit, int, int, int key) {
-        logit = logit * args.scale + (key < keys - first_key ? bias[key] : 0);
-      });
+      const int biased = args.key_bias.data ? keys - first_key : 0;
+      for_logits(logits,
+                 [&](float& logit, int, int, int key) { logit = logit * args.scale + (key < biased ? bias[key] : 0); });
     }
     if (start + kKeys > keys || start + kKeys > diagonal + 1) {
       for_logits(logits, [&](float& logit, int i, int slot, int key) {
@@ -211,7 +220,7 @@ DITFUSE_DEVICE void attend(const AttentionArgs& args) {
       const int query = first + wave_row + i * kTile + slot_row(slot);
       if (args.lse.data && query < queries && lane_column() == 0) {
         row_of<float>(args.lse, batch, head)[query] =
-            running[i].top[slot] * (kBiased ? 1 : args.scale) + logf(running[i].total[slot]);
+            running[i].top[slot] * (kGeneral ? 1 : args.scale) + logf(running[i].total[slot]);
       }
     }
   }
@@ -225,23 +234,25 @@ DITFUSE_DEVICE void attend(const AttentionArgs& args) {
 #endif
 
 // Empty for a GPU without matrix cores, where Python does not launch it.
-template <class T, int D, bool kBiased>
+template <class T, int D, bool kGeneral>
 __global__ void __launch_bounds__(kThreads) attention_kernel(const AttentionArgs args) {
 #ifdef DITFUSE_MATRIX_CORES
-  attend<T, D, kBiased>(args);
+  attend<T, D, kGeneral>(args);
 #endif
 }
 
 template <class T, int D>
 int launch_for(const AttentionArgs& args, void* stream) {
   const unsigned blocks = args.q.size[0] * args.q.size[2] * ((args.q.size[1] + kQueries - 1) / kQueries);
-  const auto kernel = args.key_bias.data ? attention_kernel<T, D, true> : attention_kernel<T, D, false>;
+  const auto kernel =
+      args.key_bias.data || args.block_mask.data ? attention_kernel<T, D, true> : attention_kernel<T, D, false>;
   return launch(kernel, blocks, kThreads, (kQueries + 2 * kKeys) * kPitch<D>, stream, args);
 }
 
 }  // namespace
 
-// Python has checked that the dtype is 16-bit, the head size 64 or 128, and every row aligned to 16 bytes.
+// Python has checked that the dtype is 16-bit, the head size 64 or 128, every row aligned to 16 bytes, and the
+// block size a multiple of 128.
 int attention(const AttentionArgs& args, void* stream) {
   const bool half = args.q.dtype == DType::f16;
   if (args.q.size[3] == 64) return half ? launch_for<Half, 64>(args, stream) : launch_for<BFloat16, 64>(args, stream);

@@ -15,6 +15,7 @@ int probe(int device, bool* matrix_cores);
 
 int norm_modulate(const NormArgs& args, void* stream);
 int qk_norm_rope(const RopeArgs& args, void* stream);
+int activation(const ActivationArgs& args, void* stream);
 int attention(const AttentionArgs& args, void* stream);
 
 }  // namespace ditfuse::gpu

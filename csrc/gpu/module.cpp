@@ -37,5 +37,6 @@ PYBIND11_MODULE(_gpu, module) {
   module.def("has_matrix_cores", gpu::matrix_cores, "Raises if this build cannot run on the device at all.");
   module.def("norm_modulate", gpu::bound(gpu::norm_modulate, norm_args_from));
   module.def("qk_norm_rope", gpu::bound(gpu::qk_norm_rope, rope_args_from));
+  module.def("activation", gpu::bound(gpu::activation, activation_args_from));
   module.def("attention", gpu::bound(gpu::attention, attention_args_from));
 }

@@ -18,13 +18,13 @@ struct Token {
   const X* x;
   const R* residual;
   const char *gate, *scale, *shift;
-  X* out;
+  char* out;
   R* stored;
 
   __device__ explicit Token(const NormArgs& args) : args(args) {
     const unsigned tokens = args.x.size[1], batch = blockIdx.x / tokens, token = blockIdx.x % tokens;
     x = row_of<X>(args.x, batch, token), residual = row_of<R>(args.residual, batch, token);
-    out = row_of<X>(args.out, batch, token), stored = row_of<R>(args.residual_out, batch, token);
+    out = row_of(args.out, batch, token), stored = row_of<R>(args.residual_out, batch, token);
     gate = table_row(args.gate, batch, token);
     scale = table_row(args.scale, batch, token);
     shift = table_row(args.shift, batch, token);
@@ -57,14 +57,18 @@ struct Token {
     return widened(load<N>((kResidual ? stored : reinterpret_cast<const R*>(x)) + column));
   }
 
-  __device__ void finish(Floats<N> y, float mean, float factor, int64_t column) const {
+  __device__ Floats<N> modulated(Floats<N> y, float mean, float factor, int64_t column) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) y.at[i] = (y.at[i] - mean) * factor;
     apply(y, args.weight.data, args.weight.dtype, column, [](float a, float b) { return a * b; });
     apply(y, args.bias.data, args.bias.dtype, column, [](float a, float b) { return a + b; });
     apply(y, scale, args.scale.dtype, column, [](float a, float b) { return a * (1 + b); });
     apply(y, shift, args.shift.dtype, column, [](float a, float b) { return a + b; });
-    store(out + column, rounded<X>(y));
+    if (args.silu) {
+#pragma unroll
+      for (float& value : y.at) value = times_sigmoid(value, value);
+    }
+    return y;
   }
 
   template <class Combine>
@@ -76,7 +80,7 @@ struct Token {
   }
 };
 
-template <class X, class R, bool kResidual, int N>
+template <class X, class R, bool kResidual, bool kFp8, int N>
 __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const NormArgs args) {
   const Token<X, R, kResidual, N> token(args);
   const int64_t width = args.x.size[2];
@@ -110,35 +114,62 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const Nor
     for (int64_t column = overflow; column < width; column += step) body(token.read_again(column), column);
   };
   float mean = 0, squares = 0;
-  if (!args.rms) {
+  if (args.normalize && !args.rms) {
     for_all([&](const Floats<N>& y, int64_t) {
 #pragma unroll
       for (int i = 0; i < N; ++i) mean += y.at[i];
     });
     mean = block_sum<0>(mean) / static_cast<float>(width);
   }
-  for_all([&](const Floats<N>& y, int64_t) {
+  float factor = token.poison;
+  if (args.normalize) {
+    for_all([&](const Floats<N>& y, int64_t) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) squares += (y.at[i] - mean) * (y.at[i] - mean);
-  });
-  const float factor = rsqrtf(block_sum<1>(squares) / static_cast<float>(width) + args.eps) * token.poison;
-  for_all([&](const Floats<N>& y, int64_t column) { token.finish(y, mean, factor, column); });
+      for (int i = 0; i < N; ++i) squares += (y.at[i] - mean) * (y.at[i] - mean);
+    });
+    factor *= rsqrtf(block_sum<1>(squares) / static_cast<float>(width) + args.eps);
+  }
+  const auto for_results = [&](auto body) {
+    for_all([&](const Floats<N>& y, int64_t column) { body(token.modulated(y, mean, factor, column), column); });
+  };
+  if constexpr (kFp8) {
+    // The row is modulated twice, first to find its largest value. Holding it in fp32 would double the registers.
+    float largest = 0;
+    for_results([&](const Floats<N>& y, int64_t) {
+#pragma unroll
+      for (float value : y.at) largest = value != value ? INFINITY : fmaxf(largest, fabsf(value));
+    });
+    largest = block_max(largest);
+    const float scale = largest == INFINITY ? NAN : fmaxf(largest * (1 / kLargestFloat8), 1e-30f);
+    const unsigned tokens = args.x.size[1];
+    if (threadIdx.x == 0) *row_of<float>(args.out_scales, blockIdx.x / tokens, blockIdx.x % tokens) = scale;
+    for_results([&](const Floats<N>& y, int64_t column) { store_fp8(token.out + column, y, fast_inverse(scale)); });
+  } else {
+    X* out = reinterpret_cast<X*>(token.out);
+    for_results([&](const Floats<N>& y, int64_t column) { store(out + column, rounded<X>(y)); });
+  }
 }
 
-template <class X, class R, bool kResidual>
+template <class X, class R, bool kResidual, bool kFp8 = false>
 int launch_for(const NormArgs& args, void* stream) {
   bool wide = args.x.size[2] % kWide == 0 && rows_aligned(args.weight, 1) && rows_aligned(args.bias, 1);
   const View* rows[] = {&args.x, &args.residual, &args.gate, &args.scale, &args.shift, &args.out, &args.residual_out};
   for (const View* view : rows) wide = wide && rows_aligned(*view, 3);
   const int64_t per_thread = kHeld * (wide ? kWide : 1);
-  return launch(wide ? norm_modulate_kernel<X, R, kResidual, kWide> : norm_modulate_kernel<X, R, kResidual, 1>,
-                args.x.size[0] * args.x.size[1], threads_for((args.x.size[2] + per_thread - 1) / per_thread), 0, stream,
-                args);
+  return launch(
+      wide ? norm_modulate_kernel<X, R, kResidual, kFp8, kWide> : norm_modulate_kernel<X, R, kResidual, kFp8, 1>,
+      args.x.size[0] * args.x.size[1], threads_for((args.x.size[2] + per_thread - 1) / per_thread), 0, stream, args);
 }
 
 }  // namespace
 
+// Python has checked that an fp8 result comes from bf16.
 int norm_modulate(const NormArgs& args, void* stream) {
+  if (args.out_scales.data) {
+    using X = BFloat16;
+    return args.residual.data ? launch_for<X, X, true, true>(args, stream)
+                              : launch_for<X, X, false, true>(args, stream);
+  }
   return with_type(args.x.dtype, [&](auto x) {
     using X = decltype(x);
     if (!args.residual.data) return launch_for<X, X, false>(args, stream);

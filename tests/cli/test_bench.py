@@ -35,8 +35,10 @@ def test_table_json_and_chart(bench, tmp_path, monkeypatch):
         "TFLOP/s",
         pytest.approx(4 * 24 * 24 * 1536 / attention["seconds"] / 1e12),
     )
-    assert printed.out.count("ditfuse cpu") == 14
-    assert len(ElementTree.parse(next(tmp_path.glob("*.svg"))).findall("{*}rect")) == 1 + 14 * 3
+    assert printed.out.count("ditfuse cpu") == 18
+    assert (
+        len(ElementTree.parse(next(tmp_path.glob("*.svg"))).findall("{*}rect")) == 1 + 18 * 3 + 2
+    )  # Attention has SDPA as a backend too.
 
 
 def test_a_wrong_result_is_never_timed(bench, monkeypatch):

@@ -14,7 +14,7 @@ from support.backends import HAS_TRITON, unavailable
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-KERNEL_COUNT = 24 + 9 + 8  # norm, RoPE, attention
+KERNEL_COUNT = 28 + 9 + 6 + 8  # norm, RoPE, activation, attention
 
 
 def output(*command, **options):
@@ -22,8 +22,12 @@ def output(*command, **options):
 
 
 def uses_wide_rows(name):
-    """From a mangled name: the norm kernels whose last template argument is 8, and all but the scalar RoPE ones."""
-    return bool(re.search("norm_modulate_kernel.*Li8EE|qk_norm_rope_kernel", name))
+    """From a mangled name: the row kernels whose last template argument is 8, and all but the scalar RoPE ones."""
+    return bool(re.search("(norm_modulate|activation)_kernel.*Li8EE|qk_norm_rope_kernel", name))
+
+
+def writes_fp8(name):
+    return bool(re.search("norm_modulate_kernel.*Lb[01]ELb1ELi", name))
 
 
 @pytest.mark.parametrize("arch", ["80", "90", "100", "120"])
@@ -53,7 +57,7 @@ def test_cuda(tmp_path, arch):
     for name, code in kernels.items():
         assert not re.search(r"\b(STL|LDL)\b", code), f"{name} spills"
         if uses_wide_rows(name):
-            assert "LDG.E.128" in code and "STG.E.128" in code, name
+            assert "LDG.E.128" in code and ("STG.E.64" if writes_fp8(name) else "STG.E.128") in code, name
         if "attention_kernel" in name:
             assert all(word in code for word in ("HMMA.16816", "LDSM", "LDGSTS", "STG.E.128")), name
 
@@ -71,9 +75,8 @@ def test_hip(tmp_path, arch, wave):
     assert len(kernels) == KERNEL_COUNT
     for name, code in kernels.items():
         if uses_wide_rows(name):
-            assert re.search("global_load_(dwordx4|b128)", code) and re.search("global_store_(dwordx4|b128)", code), (
-                name
-            )
+            store = "dwordx2|b64" if writes_fp8(name) else "dwordx4|b128"
+            assert re.search("global_load_(dwordx4|b128)", code) and re.search(f"global_store_({store})", code), name
         if "attention_kernel" in name:
             assert ("v_mfma_f32_16x16x16" in code) == (wave == 64), name
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from ditfuse import ops
+from ditfuse.errors import BackendError
 from ditfuse.ops import _masks
-from support import checks
+from support import checks, formulas
 from support.backends import NAMES
 from support.checks import DTYPES, Guarded, amid_nans
 
-# CPU attention is PyTorch's kernel, whichever instruction set ours use.
-pytestmark = pytest.mark.parametrize("backend", [n for n in NAMES if "avx" not in n], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", [*NAMES, "sdpa"], indirect=True)
 
 
 def qkv(queries, keys, width=64, heads=2, kv_heads=None, batch=2, dtype=torch.float32):
@@ -72,19 +72,55 @@ def test_a_query_with_no_keys_gives_zeros(backend):
 def test_key_bias_stands_for_repeated_keys(backend):
     q, k, v = qkv(6, 3, batch=1, dtype=half_for(backend))
     counts = torch.tensor([1, 1, 50])
-    repeated = ops.attention(q, k.repeat_interleave(counts, 1), v.repeat_interleave(counts, 1), backend=backend)
+    repeated = formulas.attention(q.double(), *(t.double().repeat_interleave(counts, 1) for t in (k, v)))[0]
     merged = ops.attention(q, k, v, key_bias=counts.log()[None], backend=backend)
-    torch.testing.assert_close(merged, repeated, rtol=0, atol=20 * torch.finfo(q.dtype).eps)
+    torch.testing.assert_close(merged.double(), repeated, rtol=0, atol=10 * torch.finfo(q.dtype).eps)
 
 
 @pytest.mark.parametrize("mask_shape", [(1, 1), (2, 1), (1, 4), (2, 4)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_block_mask(backend, mask_shape, causal):
+    size = 128 if backend in ("cuda", "hip") else 16
+    queries, keys = 2 * size + 8, 3 * size + 2
     mask = torch.rand(*mask_shape, 3, 4) < 0.5
     mask[..., 1, :] = False
-    options = {"block_mask": mask, "block_size": 16, "causal": causal, "kv_lens": torch.tensor([50, 31])}
-    # Only the reference and the CPU take a block mask; automatic mode must find one of them.
-    checks.attention(backend if backend in ("torch", "cpu") else None, *qkv(40, 50, heads=4, kv_heads=2), **options)
+    options = {"block_mask": mask, "block_size": size, "causal": causal, "kv_lens": torch.tensor([keys, 2 * size - 1])}
+    checks.attention(backend, *qkv(queries, keys, heads=4, kv_heads=2, dtype=half_for(backend)), **options)
+
+
+@pytest.mark.parametrize("size", [1, 7, 48, 128, 256, 512])
+def test_block_sizes(backend, size):
+    q, k, v = qkv(min(size + 9, 400), min(2 * size + 37, 600), batch=1, dtype=torch.bfloat16)
+    mask = torch.rand(1, 2, -(-q.shape[1] // size), -(-k.shape[1] // size)) < 0.6
+    options = {"block_mask": mask, "block_size": size, "key_bias": torch.randn(1, k.shape[1])}
+    if size % {"cuda": 128, "hip": 128, "triton": 16}.get(backend, 1):
+        with pytest.raises(BackendError, match="block_size must be a multiple"):
+            ops.attention(q, k, v, **options, backend=backend)
+        backend = None
+    checks.attention(backend, q, k, v, **options)
+
+
+def test_a_full_mask_is_dense_attention(backend):
+    q, k, v = qkv(130, 300, batch=1, dtype=half_for(backend))
+    full = ops.attention(q, k, v, block_mask=torch.ones(1, 1, 2, 3, dtype=torch.bool), backend=backend)
+    torch.testing.assert_close(full, ops.attention(q, k, v, backend=backend), rtol=0, atol=torch.finfo(q.dtype).eps)
+
+
+def test_masked_blocks_are_never_read(backend):
+    if backend in ("torch", "sdpa"):
+        pytest.skip("it multiplies every block")
+    q, k, v = qkv(20, 420, batch=1, dtype=half_for(backend))
+    mask = torch.tensor([False, True, False, True]).view(1, 1, 1, 4)
+    clean = ops.attention(q, k, v, block_mask=mask, backend=backend)
+    for tensor in (k, v):
+        tensor[:, :128] = tensor[:, 256:384] = math.nan
+    assert torch.equal(ops.attention(q, k, v, block_mask=mask, backend=backend), clean)
+
+
+def test_a_nan_stays_in_its_query(backend):
+    q, k, v = qkv(5, 40, batch=1, heads=1, dtype=half_for(backend))
+    q[0, 3, 0, 7] = math.nan
+    assert ops.attention(q, k, v, backend=backend).isnan().sum(-1).flatten().tolist() == [0, 0, 0, 64, 0]
 
 
 def test_query_slices_join_up(backend, monkeypatch):

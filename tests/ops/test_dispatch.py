@@ -166,9 +166,9 @@ def test_without_the_compiled_module_one_warning_says_what_is_slower(monkeypatch
 
 
 def test_widening_a_few_heads_at_a_time(monkeypatch):
-    monkeypatch.setattr("ditfuse.ops._cpu_attention.WIDENED_AT_ONCE", 0)
-    monkeypatch.setattr("ditfuse.ops._cpu_attention.multiplies_natively", lambda dtype: False)
+    monkeypatch.setattr("ditfuse.ops._cpu_sdpa.WIDENED_AT_ONCE", 0)
+    monkeypatch.setattr("ditfuse.ops._cpu_sdpa.multiplies_natively", lambda dtype: False)
     q, (k, v) = random(2, 9, 10, 8).bfloat16(), random(2, 2, 7, 5, 8).bfloat16()
     masks = {"kv_lens": torch.tensor([7, 5]), "block_mask": torch.rand(2, 10, 3, 2) < 0.7, "block_size": 4}
-    checks.attention("cpu", q, k, v, **masks)
-    checks.attention("cpu", q, k, v, out=(q, None))
+    checks.attention("sdpa", q, k, v, **masks)
+    checks.attention("sdpa", q, k, v, out=(q, None))

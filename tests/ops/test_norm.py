@@ -50,6 +50,14 @@ def test_modulation_layouts(backend, shape, table_dtype):
     checks.residual_norm_modulate(backend, residual, x, gate, scale, shift)
 
 
+@pytest.mark.parametrize("width", [96, 101, 20000])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_silu_with_and_without_the_norm(backend, width, normalize):
+    x, weight, bias = random(1, 3, width, dtype=torch.bfloat16), random(width), random(width)
+    checks.norm_modulate(backend, x, weight=weight, bias=bias, normalize=normalize, silu=True)
+    checks.norm_modulate(backend, x.float(), random(width), normalize=normalize, rms=True, silu=normalize)
+
+
 def test_each_table_has_its_own_layout(backend):
     tables = random(2, 3, 64), random(64), random(1, 4, 64)
     checks.residual_norm_modulate(backend, random(2, 12, 64), random(2, 12, 64), *tables)

@@ -56,6 +56,20 @@ def test_compiles_whole_and_once_for_all_lengths(compiler):
             torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_out_keeps_an_offset_that_varies(compiler):
+    def store(cache, x, start):
+        q, k = cache[:, start : start + 2].unbind(2)
+        ops.qk_norm(x, x * 2 + 1, x[0, 0, 0], x[0, 0, 0], out=(q, k))
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(store, fullgraph=True, backend=compiler), random(1, 2, 3, 8)
+    ours, expected = torch.zeros(1, 9, 2, 3, 8), torch.zeros(1, 9, 2, 3, 8)
+    for start in (0, 3, 6):
+        compiled(ours, x, start), store(expected, x, start)
+        torch.testing.assert_close(ours, expected)
+
+
 def test_compiles_with_masks_indices_and_gradients():
     def masked(x, table, index, kv_lens, mask):
         q = ops.norm_modulate(x, table, index=index).unflatten(-1, (2, -1))

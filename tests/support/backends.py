@@ -56,4 +56,4 @@ def select(label, monkeypatch):
         unavailable(reason)
     if name == "triton" and not HAS_TRITON:
         unavailable("Triton is not installed")
-    return name, "cuda" if GPU and name != "cpu" else "cpu"
+    return name, "cuda" if GPU and name not in ("cpu", "sdpa") else "cpu"

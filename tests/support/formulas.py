@@ -15,16 +15,28 @@ def per_token(table, x, index=None):
     return table.expand(batch, -1, -1)[torch.arange(batch, device=x.device)[:, None], rows.expand(batch, tokens)]
 
 
-def norm_modulate(x, scale=None, shift=None, *, weight=None, bias=None, eps=1e-6, rms=False, index=None):
-    y = (F.rms_norm if rms else F.layer_norm)(x, x.shape[-1:], eps=eps)
+def norm_modulate(
+    x, scale=None, shift=None, *, weight=None, bias=None, eps=1e-6, rms=False, index=None, normalize=True, silu=False
+):
+    y = (F.rms_norm if rms else F.layer_norm)(x, x.shape[-1:], eps=eps) if normalize else x
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     y = y if scale is None else y * (1 + per_token(scale, x, index))
-    return y if shift is None else y + per_token(shift, x, index)
+    y = y if shift is None else y + per_token(shift, x, index)
+    return F.silu(y) if silu else y
 
 
 def gated_residual(residual, x, gate=None, *, index=None):
     return residual + (x if gate is None else x * per_token(gate, x, index))
+
+
+def bias_gelu(x, bias=None):
+    return F.gelu(x if bias is None else x + bias, approximate="tanh")
+
+
+def swiglu(x, bias=None):
+    gate, values = (x if bias is None else x + bias).chunk(2, -1)
+    return F.silu(gate) * values
 
 
 def norm_rope(x, weight=None, cos=None, sin=None, *, eps=1e-6, interleaved=True):

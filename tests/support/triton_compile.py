@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import triton
-from ditfuse.triton_kernels import attention, norm_modulate, qk_norm_rope
+from ditfuse.triton_kernels import activation, attention, norm_modulate, qk_norm_rope
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -25,20 +25,33 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def norm(width, dtype=torch.bfloat16, residual=None, everything=False):
+def norm(width, dtype=torch.bfloat16, residual=None, everything=False, fp8=False):
     def launch(tokens):
         x, table = empty(2, tokens, width, dtype=dtype), empty(2, 1, width, dtype=torch.float32)
         stored = residual and empty(2, tokens, width, dtype=residual)
         weight, index = (empty(width), empty(1, tokens, dtype=torch.int64)) if everything else (None, None)
         gate = residual and table
-        norm_modulate.launch(x, stored, gate, table, table, weight, weight, index, x, stored, 1e-6, False, True)
+        out = empty(2, tokens, width, dtype=torch.float8_e4m3fn) if fp8 else x
+        outs = out, stored, empty(2, tokens, 1, dtype=torch.float32) if fp8 else None
+        flags = False, True, everything, True
+        norm_modulate.launch(x, stored, gate, table, table, weight, weight, index, *outs, 1e-6, *flags)
 
     return launch
 
 
 def gated(tokens):
     x = empty(2, tokens, 1536)
-    norm_modulate.launch(x, x, empty(2, 1, 1536), None, None, None, None, None, None, x, 0.0, False, False)
+    norm_modulate.launch(
+        x, x, empty(2, 1, 1536), None, None, None, None, None, None, x, None, 0.0, False, True, False, False
+    )
+
+
+def activate(width, gated):
+    def launch(tokens):
+        x, values = empty(2, tokens, 2 * width).chunk(2, -1)
+        activation.launch(x, values if gated else None, empty(width), empty(width) if gated else None, x)
+
+    return launch
 
 
 def rope(heads, across, interleaved=True, width=128, dtype=torch.bfloat16):
@@ -50,13 +63,14 @@ def rope(heads, across, interleaved=True, width=128, dtype=torch.bfloat16):
     return launch
 
 
-def attend(width, dtype=torch.bfloat16, everything=False, causal=False):
+def attend(width, dtype=torch.bfloat16, everything=False, causal=False, block=None):
     def launch(tokens):
         q, k, v = empty(2, tokens, 3, 12, width, dtype=dtype).unbind(2)
         fp32 = {"dtype": torch.float32}
         extras = (empty(2, dtype=torch.int32), empty(2, tokens, **fp32), empty(2, 12, tokens, **fp32))
         kv_lens, bias, lse = extras if everything else (None, None, None)
-        attention.launch(q, k, v, kv_lens, bias, None, q, lse, 0.1, causal or everything, 128, everything)
+        mask = block and empty(2, 12, *[-(-tokens // block)] * 2, dtype=torch.bool)
+        attention.launch(q, k, v, kv_lens, bias, mask, q, lse, 0.1, causal or everything, block or 128, everything)
 
     return launch
 
@@ -67,7 +81,11 @@ CASES = {
     "norm 8192 everything": norm(8192, torch.float32, torch.float32, everything=True),
     "norm 16384": norm(16384, residual=torch.bfloat16),
     "norm 769 unaligned": norm(769, torch.float16, torch.float16),
+    "norm 3072 to fp8": norm(3072, residual=torch.bfloat16, fp8=True),
+    "norm 13824 to fp8": norm(13824, fp8=True),
     "gated residual": gated,
+    "gelu 8960": activate(8960, gated=False),
+    "swiglu 10240": activate(10240, gated=True),
     "rope 12 across": rope(12, across=True),
     "rope 40 across": rope(40, across=True),
     "rope 30 per head": rope(30, across=False),
@@ -77,6 +95,8 @@ CASES = {
     "attention 128 causal": attend(128, causal=True),
     "attention 128 everything": attend(128, everything=True),
     "attention 64 fp16 everything": attend(64, torch.float16, everything=True),
+    "attention 128 in blocks of 128": attend(128, block=128),
+    "attention 64 everything in blocks of 16": attend(64, everything=True, block=16),
     "attention 80": attend(80),
     "attention 256": attend(256),
     "attention 512": attend(512),

@@ -67,11 +67,21 @@ def qk_norm_rope(
     return _rotated(_normed(q, q_weight), cos, sin).type_as(q), _rotated(_normed(k, k_weight), cos, sin).type_as(k)
 
 
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(x + bias, approximate="tanh")
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, values = x.chunk(2, -1)
+    return F.silu(gate) * values
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
-_ALL: list[Any] = [norm_modulate, gated_residual, residual_norm_modulate, qk_norm, rope, qk_norm_rope, attention]
+_ALL: list[Any] = [norm_modulate, gated_residual, residual_norm_modulate, qk_norm, rope, qk_norm_rope]
+_ALL += [bias_gelu, swiglu, attention]
 FORMULAS: dict[str, Callable] = {formula.__name__: formula for formula in _ALL}
 
 
@@ -94,6 +104,9 @@ class Case:
         if "modulate" in op or op == "gated_residual":
             rows, tables = {"norm_modulate": (1, 2), "gated_residual": (2, 1)}.get(op, (2, 3))
             self.arguments = [*draw(rows, 1, self.tokens, width).bfloat16(), *draw(tables, 1, 1, width)]
+        elif op in ("bias_gelu", "swiglu"):
+            self.arguments = [draw(1, self.tokens, 4 * width).bfloat16(), draw(4 * width).bfloat16()]
+            del self.arguments[1 if op == "swiglu" else 2 :]
         else:
             self.qkv = draw(1, self.tokens, 3, self.model.heads, HEAD_WIDTH).bfloat16()
             weights = draw(2, width if self.model.across_heads else HEAD_WIDTH).bfloat16()

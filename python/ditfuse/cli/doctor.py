@@ -43,6 +43,8 @@ def _samples(device: torch.device) -> dict[str, list[torch.Tensor]]:
         "qk_norm": heads[:2] + weights,
         "rope": heads[:1] + angles,
         "qk_norm_rope": heads[:2] + weights + angles,
+        "bias_gelu": rows[:1] + weights[:1],
+        "swiglu": rows[:1] + weights[:1],
         "attention": heads,
     }
 

@@ -4,23 +4,33 @@ Every op takes `backend=` (automatic by default) and `out=`, which may be the in
 An op with two results takes `out=(a, b)`, either of which may be None.
 """
 
+from ._activation import bias_gelu, swiglu
 from ._attention import attention
 from ._backends import LIBRARY_BACKENDS, backend_order, default_backend, use_backend
-from ._linear import linear
-from ._norm import gated_residual, norm_modulate, residual_norm_modulate
+from ._buffers import empty, reusing_buffers
+from ._fp8 import Fp8
+from ._linear import linear, takes_fp8
+from ._norm import gated_residual, norm_modulate, quantize_fp8, residual_norm_modulate
 from ._rope import qk_norm, qk_norm_rope, rope
 
 __all__ = [
     "LIBRARY_BACKENDS",
+    "Fp8",
     "attention",
     "backend_order",
+    "bias_gelu",
     "default_backend",
+    "empty",
     "gated_residual",
     "linear",
     "norm_modulate",
     "qk_norm",
     "qk_norm_rope",
+    "quantize_fp8",
     "residual_norm_modulate",
+    "reusing_buffers",
     "rope",
+    "swiglu",
+    "takes_fp8",
     "use_backend",
 ]

@@ -1,5 +1,7 @@
 """Argument checks that the ops share. They read shapes and dtypes only, so torch.compile traces through them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -51,7 +53,7 @@ def check_eps(eps: float) -> None:
         raise InputError(f"eps is {eps}; it must be 0 or more")
 
 
-def split_out(out: OutPair) -> tuple[Tensor | None, Tensor | None]:
+def split_out(out: Any) -> tuple[Any, Any]:
     if out is None:
         return None, None
     if not isinstance(out, (tuple, list)) or len(out) != 2:

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..errors import InputError
 from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, widened
 from ._backends import ATTENTION_BACKENDS
-from ._cpu_attention import CPU_FLASH
 from ._gpu import gpu_backends
 from ._libraries import LIBRARIES
 from ._masks import AttentionCall, logit_bias, query_slices
+from ._native import cpu_backend, cpu_module, instruction_set
 from ._op import Op, Results
 from ._trial import Sampler
 from ._triton import triton_backend
@@ -43,7 +43,7 @@ def attention(
     if isinstance(out, Tensor) and not return_lse:
         outs: tuple[Tensor | None, Tensor | None] = (out, None)
     elif out is None or return_lse:
-        outs = split_out(out)  # type: ignore[arg-type]
+        outs = split_out(out)
     else:
         raise InputError("out must be one tensor, unless return_lse is set")
 
@@ -136,17 +136,33 @@ class AttentionOp(Op):
         batch, queries, keys, heads, size = 2, 37, 165, 2, call.block_size
         kv_heads = heads if call.k.shape[2] == call.q.shape[2] else 1
         kv_lens = draw(call.kv_lens, batch)
+        mask = draw(call.block_mask, batch, heads, -(-queries // size), -(-keys // size), below=3)
+        if mask is not None:
+            mask[0, :, 0, 0] = torch.tensor([False, True])  # Whatever was drawn, a block is skipped and one is not.
         return call._replace(
             q=draw(call.q, batch, queries, heads),
             k=draw(call.k, batch, keys, kv_heads),
             v=draw(call.v, batch, keys, kv_heads),
             kv_lens=None if kv_lens is None else kv_lens.copy_(torch.tensor([keys - 3, 20])),
             key_bias=draw(call.key_bias, batch, keys),
-            block_mask=draw(call.block_mask, batch, heads, -(-queries // size), -(-keys // size), below=3),
+            block_mask=mask,
             out=draw(call.out, batch, queries, heads),
             lse=draw(call.lse, batch, heads, queries),
             scale=call.q.shape[3] ** -0.5,
         )
 
 
-ATTENTION = AttentionOp(cpu=CPU_FLASH, **gpu_backends("attention"), **LIBRARIES, triton=triton_backend("attention"))
+def _sdpa_is_faster(call: AttentionCall) -> bool:
+    """It has code for matrix tiles (AMX) and for Arm's vectors, and we have none. But it skips no masked block."""
+    module = cpu_module()
+    assert not isinstance(module, str)
+    tiles = call.q.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
+    return call.block_mask is None and (tiles or instruction_set(module) == "portable")
+
+
+ATTENTION = AttentionOp(
+    cpu=cpu_backend("attention")._replace(outpaced=_sdpa_is_faster),
+    **gpu_backends("attention"),
+    **LIBRARIES,
+    triton=triton_backend("attention"),
+)

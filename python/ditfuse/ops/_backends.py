@@ -27,6 +27,8 @@ class Backend(NamedTuple):
     refusal: Callable[[Call], str | None]
     # Whether each variant is compared with the reference before its first use.
     needs_trial: bool = False
+    # Whether automatic mode passes over it for this call, because the next one is faster.
+    outpaced: Callable[[Call], bool] = lambda call: False
 
 
 def dtype_refusal(call: Call) -> str | None:
@@ -40,7 +42,7 @@ def backend_order(op: str, device: torch.device | str) -> tuple[str, ...]:
     """The backends that automatic mode tries for the op of this name on a device, first to last."""
     device = torch.device(device)
     if device.type == "cpu":
-        return ("cpu", "torch")
+        return ("cpu", "sdpa", "torch") if op == "attention" else ("cpu", "torch")
     if device.type != "cuda":
         return ("sdpa", "torch") if op == "attention" else ("torch",)
     ours = ("hip" if torch.version.hip else "cuda", "triton", "torch")

@@ -65,8 +65,10 @@ def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
         return "it needs sm_80 or later, gfx90a, gfx942 or gfx950"
     if call.q.itemsize != 2 or call.q.shape[3] not in (64, 128):
         return "it takes fp16 or bf16 heads of 64 or 128"
-    if call.block_mask is not None or call.scale <= 0:
-        return "it takes no block_mask, and needs a positive scale"
+    if call.block_mask is not None and (call.block_size % 128 or call.block_size > 2**29):
+        return "its block_size must be a multiple of 128, up to 2^29"
+    if call.scale <= 0:
+        return "it needs a positive scale"
     if max(call.q.shape[1], call.k.shape[1]) > 2**29:
         return "its longest sequence is 2^29 tokens"
     # A tensor with strided channels is copied first, and the copy is aligned.
@@ -91,6 +93,10 @@ def gpu_backends(kernel: str) -> dict[str, Backend]:
             return f"this GPU's kernels are called {kernels.module.platform}"
         if _blocks(kernel, call) > _MAX_BLOCKS[platform]:
             return f"it needs more than {_MAX_BLOCKS[platform]} blocks"
+        if getattr(call, "out_scales", None) is not None and any(
+            t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.residual)
+        ):
+            return "it writes fp8 only from bf16"
         return dtype_refusal(call) or (
             _attention_refusal(call, kernels.matrix_cores) if kernel == "attention" else None
         )

@@ -1,6 +1,7 @@
 """Gives kernels the memory layout that they assume: unit last strides, and outputs that clobber no input."""
 
 import functools
+import itertools
 import math
 
 import torch
@@ -49,7 +50,7 @@ def check_outputs(outputs: list[Tensor]) -> None:
     for out in outputs:
         if 0 in out.stride() and any(s == 0 and n > 1 for n, s in zip(out.shape, out.stride(), strict=True)):
             raise InputError("out is an expanded tensor, whose elements share memory")
-    if len(outputs) == 2 and may_overlap(*outputs):
+    if any(itertools.starmap(may_overlap, itertools.combinations(outputs, 2))):
         raise InputError("the two tensors of out overlap")
 
 

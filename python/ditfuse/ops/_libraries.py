@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import first_line
 from ._backends import Backend
-from ._cpu_attention import CPU_FLASH
+from ._cpu_sdpa import run_cpu_sdpa
 from ._layout import rows_aligned
 from ._masks import AttentionCall
 
@@ -130,7 +130,7 @@ def _library(
 
 
 LIBRARIES = {
-    "sdpa": Backend(lambda call: (CPU_FLASH.run if call.q.is_cpu else _call_sdpa)(call), _sdpa_refusal),
+    "sdpa": Backend(lambda call: (run_cpu_sdpa if call.q.is_cpu else _call_sdpa)(call), _sdpa_refusal),
     "cudnn": Backend(
         _run_cudnn, lambda call: _gpu_refusal(call) or _dense_refusal(call) or _torch_refusal(call, "cudnn"), True
     ),

@@ -17,7 +17,8 @@ from ..errors import BackendError, DitfuseWarning, first_line
 from ._backends import Backend, Call, dtype_refusal
 
 # The order is that of DType in csrc/common/arguments.h.
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
+_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool, torch.float8_e4m3fn
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
 def build_info() -> dict[str, str]:
@@ -71,6 +72,8 @@ def cpu_backend(kernel: str) -> Backend:
     def refusal(call: Call) -> str | None:
         if not call[0].is_cpu:
             return f"the tensors are on {call[0].device}"
+        if getattr(call, "out_scales", None) is not None:
+            return "it does not write fp8"
         module = cpu_module()
         return module if isinstance(module, str) else dtype_refusal(call)
 

@@ -1,6 +1,6 @@
 """Gated residual, LayerNorm or RMSNorm, and modulation: three ops on one kernel."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch import Tensor
 from ..errors import InputError
 from ._arguments import (
     INDEX_DTYPES,
-    OutPair,
     check_eps,
     check_given,
     check_input,
@@ -17,6 +16,7 @@ from ._arguments import (
     split_out,
     widened,
 )
+from ._fp8 import FP8, Fp8
 from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op, Results
@@ -34,15 +34,27 @@ def norm_modulate(
     eps: float = 1e-6,
     rms: bool = False,
     index: Tensor | None = None,
+    normalize: bool = True,
+    silu: bool = False,
     backend: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: Tensor | Fp8 | None = None,
+) -> Any:
     """(norm(x) * weight + bias) * (1 + scale) + shift, with LayerNorm, or RMSNorm when `rms`.
 
     x is [B, S, C]. scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
-    tokens, unless `index` ([S] or [B|1, S]) names each token's row.
+    tokens, unless `index` ([S] or [B|1, S]) names each token's row. Without `normalize`, norm(x) is x. With `silu`,
+    that comes last. Given an `Fp8` as `out`, the result is quantised on its way there.
     """
-    return NORM(NormCall(x, None, None, scale, shift, weight, bias, index, out, None, eps, rms), backend)[0]
+    values, scales = (out.values, out.scales) if isinstance(out, Fp8) else (out, None)
+    call = NormCall(x, None, None, scale, shift, weight, bias, index, values, None, scales, eps, rms, normalize, silu)
+    normed = NORM(call, backend)[0]
+    return normed if scales is None else out
+
+
+def quantize_fp8(x: Tensor, *, backend: str | None = None) -> Fp8:
+    """x, [B, S, C], in fp8 with a scale for each token."""
+    check_input("x", x, "BSC")
+    return norm_modulate(x, normalize=False, backend=backend, out=Fp8.empty_like(x))
 
 
 def gated_residual(
@@ -56,7 +68,7 @@ def gated_residual(
 ) -> Tensor:
     """residual + gate * x, in the residual's dtype. gate is laid out like `norm_modulate`'s scale."""
     check_given("residual", residual)
-    return NORM(NormCall(x, residual, gate, None, None, None, None, index, None, out, 0.0, False, False), backend)[0]
+    return NORM(NormCall(x, residual, gate, None, None, None, None, index, None, out, normed=False), backend)[0]
 
 
 def residual_norm_modulate(
@@ -72,16 +84,18 @@ def residual_norm_modulate(
     rms: bool = False,
     index: Tensor | None = None,
     backend: str | None = None,
-    out: OutPair = None,
-) -> tuple[Tensor, Tensor]:
+    out: tuple[Tensor | Fp8 | None, Tensor | None] | None = None,
+) -> tuple[Any, Tensor]:
     """`gated_residual`, then `norm_modulate` of its result as stored, in one pass.
 
     Returns (normed, new residual), in x's dtype and the residual's.
     """
     check_given("residual", residual)
-    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, *split_out(out), eps, rms)
-    normed, stored = NORM(call, backend)
-    return normed, stored
+    first, second = split_out(out)
+    values, scales = (first.values, first.scales) if isinstance(first, Fp8) else (first, None)
+    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, values, second, scales, eps, rms)
+    normed, stored, *_ = NORM(call, backend)
+    return normed if scales is None else first, stored
 
 
 class NormCall(NamedTuple):
@@ -95,8 +109,11 @@ class NormCall(NamedTuple):
     row_index: Tensor | None
     out: Tensor | None
     residual_out: Tensor | None
-    eps: float
-    rms: bool
+    out_scales: Tensor | None = None
+    eps: float = 0.0
+    rms: bool = False
+    normalize: bool = True
+    silu: bool = False
     normed: bool = True
 
 
@@ -157,27 +174,30 @@ class NormOp(Op):
     name = "norm_modulate"
     schema = (
         "Tensor x, Tensor? residual, Tensor? gate, Tensor? scale, Tensor? shift, Tensor? weight, Tensor? bias, "
-        "Tensor? row_index, Tensor(a!)? out, Tensor(b!)? residual_out, float eps, bool rms, bool normed"
+        "Tensor? row_index, Tensor(a!)? out, Tensor(b!)? residual_out, Tensor(c!)? out_scales, "
+        "float eps, bool rms, bool normalize, bool silu, bool normed"
     )
     call_type = NormCall
-    outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual")}
+    outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual"), "out_scales": ()}
 
     def checked(self, call: NormCall) -> tuple[NormCall, Results]:
         call, x, residual = _checked(call), call.x, call.residual
-        normed = (x.shape, x.dtype) if call.normed else None
-        return call, (normed, None if residual is None else (x.shape, residual.dtype))
+        stored = None if residual is None else (x.shape, residual.dtype)
+        if call.out_scales is not None:
+            return call, ((x.shape, FP8), stored, ((*x.shape[:2], 1), torch.float32))
+        return call, ((x.shape, x.dtype) if call.normed else None, stored, None)
 
-    def reference(self, call: NormCall) -> tuple[Tensor | None, Tensor | None]:
+    def reference(self, call: NormCall) -> tuple[Tensor | None, ...]:
         y, stored = widened(call.x), None
         if call.residual is not None:
             y = widened(call.residual) + (y if call.gate is None else y * _per_token(call.gate, call))
             stored = y.to(call.residual.dtype).contiguous()
             y = widened(stored)
         if not call.normed:
-            return None, stored
-        if call.rms:
+            return None, stored, None
+        if call.normalize and call.rms:
             y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + call.eps)
-        else:
+        elif call.normalize:
             y = torch.nn.functional.layer_norm(y, y.shape[-1:], eps=call.eps)
         if call.weight is not None:
             y = y * call.weight
@@ -187,7 +207,12 @@ class NormOp(Op):
             y = y * (1 + _per_token(call.scale, call))
         if call.shift is not None:
             y = y + _per_token(call.shift, call)
-        return y.to(call.x.dtype).contiguous(), stored
+        if call.silu:
+            y = torch.nn.functional.silu(y)
+        if call.out_scales is None:
+            return y.to(call.x.dtype, copy=y is call.x).contiguous(), stored, None
+        quantised = Fp8.of(y)
+        return quantised.values, stored, quantised.scales
 
     def check_values(self, call: NormCall) -> None:
         if call.row_index is None or call.row_index.numel() == 0:
@@ -198,15 +223,17 @@ class NormOp(Op):
                 raise InputError(f"index runs from {low} to {high}, but {name} has rows 0 to {table.shape[1] - 1}")
 
     def variant(self, call: NormCall) -> tuple:
-        return call.x.shape[2], call.rms
+        return call.x.shape[2], call.rms, call.normalize, call.silu
 
     def sample(self, call: NormCall, draw: Sampler) -> NormCall:
         batch, tokens, rows = 2, 6, 3
         x = draw(call.x, batch, tokens)
-        residual, out, residual_out = (draw(t, batch, tokens) for t in (call.residual, call.out, call.residual_out))
+        residual, *outs = (
+            draw(t, batch, tokens) for t in (call.residual, call.out, call.residual_out, call.out_scales)
+        )
         gate, scale, shift = (draw(table, batch, rows) for table in (call.gate, call.scale, call.shift))
         weight, bias, index = draw(call.weight), draw(call.bias), draw(call.row_index, batch, tokens, below=rows)
-        return NormCall(x, residual, gate, scale, shift, weight, bias, index, out, residual_out, 1e-2, *call[11:])
+        return NormCall._make((x, residual, gate, scale, shift, weight, bias, index, *outs, 1e-2, *call[12:]))
 
 
 NORM = NormOp(cpu=cpu_backend("norm_modulate"), **gpu_backends("norm_modulate"), triton=triton_backend("norm_modulate"))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import BackendError, DitfuseWarning
 from ._arguments import check_tensor, shape_error
 from ._backends import KERNEL_BACKENDS, Backend, Call, backend_order, check_name, default_backend
+from ._buffers import empty
 from ._layout import check_outputs, conform
 from ._plans import Plan, can_plan, is_plain, is_watched, plan_key
 from ._trial import Sampler, layout_class, run_trial
@@ -90,8 +91,10 @@ class Op(abc.ABC):
         if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in call):
             return self._differentiable(call, given)
 
+        # The compiler loses a symbolic offset when an op like ours writes into a view, so there a copy fills `out`.
+        staged = torch.compiler.is_compiling()
         outs = {
-            name: torch.empty(result[0], dtype=result[1], device=device) if out is None else out
+            name: empty(*result, device) if out is None or staged else out
             for name, out, result in zip(self.outputs, given, results, strict=True)
             if result is not None
         }
@@ -102,6 +105,9 @@ class Op(abc.ABC):
             if len(self._plans) >= _MAX_KEYS:
                 self._plans.clear()
             self._plans[key] = (Plan(self, original, call, used), *self._plans.get(key, ()))[:_MAX_PLANS_PER_KEY]
+        if staged:
+            wanted = dict(zip(self.outputs, given, strict=True))
+            return [made if wanted[name] is None else wanted[name].copy_(made) for name, made in outs.items()]
         return list(outs.values())
 
     def _differentiable(self, call: Call, given: list[Tensor | None]) -> list[Tensor]:
@@ -145,6 +151,8 @@ class Op(abc.ABC):
             return "this installation has no such kernels"
         if refusal := backend.refusal(call):
             return refusal
+        if automatic and backend.outpaced(call):
+            return "the next one is faster"
         conformed, staged = conform(call, self.outputs)
         if backend.needs_trial and (fault := self._trial_fault(name, conformed, warn=automatic)):
             return fault

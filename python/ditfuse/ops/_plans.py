@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from . import _buffers
 from ._backends import Call, scoped_backends
 from ._layout import overlap_range
 from ._native import Compiled, as_fields
@@ -158,6 +159,8 @@ def _guards_work() -> bool:
 def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int]:
     """The quickest way to make another such output, and which of the call's tensors to pass to it."""
     shape, strides, dtype, device = out.shape, out.stride(), out.dtype, out.device
+    if out.is_cpu and out.nbytes >= _buffers.SMALLEST:
+        return lambda _: _buffers.empty(shape, dtype, device), 0
     for i, like in enumerate(call[:2]):
         if like is not None and (like.shape, like.stride(), like.dtype) == (shape, strides, dtype):
             return torch.empty_like, i

@@ -63,9 +63,10 @@ def run_trial(op: "Op", backend: Backend, call: Call) -> str | None:
     for result, wanted in zip(results, expected, strict=True):
         if result is None or wanted is None:
             continue
-        finite = wanted.isfinite()
-        difference = torch.where(result == wanted, 0, result.double() - wanted.double())
-        distance = difference.norm() / wanted[finite].double().norm().clamp(min=1)
-        if not distance <= max(op.trial_tolerance * torch.finfo(wanted.dtype).eps, _FP32_TOLERANCE):
+        tolerance = max(op.trial_tolerance * torch.finfo(wanted.dtype).eps, _FP32_TOLERANCE)
+        result, wanted = result.double(), wanted.double()
+        difference = torch.where(result == wanted, 0, result - wanted)
+        distance = difference.norm() / wanted[wanted.isfinite()].norm().clamp(min=1e-3)
+        if not distance <= tolerance:
             return f"on a small input it differs from the reference (relative error {distance:.1e})"
     return None

@@ -52,6 +52,7 @@ inline float shuffle(float value, int lane) {
 }
 inline float shuffle_xor(float value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 inline float to_float(Half x) { return widen(x); }
 
 template <class T>

@@ -1,11 +1,10 @@
-"""Attention on the CPU: PyTorch's flash kernel, with every mask."""
+"""The sdpa backend on the CPU: PyTorch's flash kernel, with every mask."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ._backends import Backend
 from ._linear import multiplies_natively
 from ._masks import AttentionCall, logit_bias, query_slices
 
@@ -15,11 +14,7 @@ WIDENED_AT_ONCE = 2**20
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
 
 
-def _cpu_refusal(call: AttentionCall) -> str | None:
-    return None if call.q.is_cpu else f"the tensors are on {call.q.device}"
-
-
-def _run_cpu_flash(call: AttentionCall) -> None:
+def run_cpu_sdpa(call: AttentionCall) -> None:
     assert call.out is not None
     masked = call.causal or call.key_bias is not None or call.block_mask is not None
     if call.kv_lens is None and not masked and call.lse is None and multiplies_natively(call.q.dtype):
@@ -73,6 +68,3 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         out[:, :, rows] = part
         if lse is not None:
             lse[:, :, rows] = part_lse
-
-
-CPU_FLASH = Backend(_run_cpu_flash, _cpu_refusal)

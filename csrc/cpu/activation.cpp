@@ -1,0 +1,31 @@
+// Bias and GELU, or bias and SwiGLU, in one pass.
+#include "cpu/exponential.h"
+#include "cpu/kernels.h"
+
+namespace ditfuse::DITFUSE_ISA {
+namespace {
+
+template <class T>
+void run(const ActivationArgs& args, Share share) {
+  const int64_t tokens = args.x.size[1], width = args.x.size[2];
+  float *const bias = share.scratch, *const values_bias = bias + share.scratch_pitch;
+  widen_row(args.bias.data, args.bias.dtype, width, 0, bias);
+  widen_row(args.values_bias.data, args.values_bias.dtype, width, 0, values_bias);
+  for (int64_t i = share.begin; i < share.end; ++i) {
+    const int64_t batch = i / tokens, token = i % tokens;
+    const T *x = row_of<T>(args.x, batch, token), *values = row_of<T>(args.values, batch, token);
+    T* out = row_of<T>(args.out, batch, token);
+    for_columns(width, [=](auto columns) {
+      const Vec y = columns.read(x) + columns.read(bias);
+      columns.write(out, values ? silu(y) * (columns.read(values) + columns.read(values_bias)) : gelu(y));
+    });
+  }
+}
+
+}  // namespace
+
+void activation(const ActivationArgs& args, Share share) {
+  with_type(args.x.dtype, [&](auto x) { run<decltype(x)>(args, share); });
+}
+
+}  // namespace ditfuse::DITFUSE_ISA

@@ -1,0 +1,79 @@
+"""A feed-forward layer's bias and activation: two ops on one kernel."""
+
+from typing import ClassVar, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._arguments import check_input, check_tensor, shape_error, widened
+from ._gpu import gpu_backends
+from ._native import cpu_backend
+from ._op import Op, Results
+from ._trial import Sampler
+from ._triton import triton_backend
+
+
+def bias_gelu(
+    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | None = None
+) -> Tensor:
+    """gelu(x + bias), in its tanh form. x is [B, S, C] and bias [C]."""
+    return ACTIVATION(ActivationCall(x, None, bias, None, out), backend)[0]
+
+
+def swiglu(x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | None = None) -> Tensor:
+    """silu(a) * b, where a and b are the halves of x + bias. x is [B, S, 2C], and `out` may be either half."""
+    _check(x, bias)
+    if x.shape[2] % 2:
+        raise shape_error("x", x, "[B, S, 2C], the gates and then the values")
+    half = x.shape[2] // 2
+    biases = (None, None) if bias is None else (bias[:half], bias[half:])
+    return ACTIVATION(ActivationCall(x[..., :half], x[..., half:], biases[0], biases[1], out), backend)[0]
+
+
+class ActivationCall(NamedTuple):
+    x: Tensor
+    values: Tensor | None
+    bias: Tensor | None
+    values_bias: Tensor | None
+    out: Tensor | None
+
+
+def _check(x: Tensor, bias: Tensor | None) -> None:
+    check_input("x", x, "BSC")
+    if bias is not None:
+        check_tensor("bias", bias, x.device)
+        if bias.shape != x.shape[2:]:
+            raise shape_error("bias", bias, f"[{x.shape[2]}]")
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return widened(x) if bias is None else widened(x) + bias
+
+
+class ActivationOp(Op):
+    name = "activation"
+    schema = "Tensor x, Tensor? values, Tensor? bias, Tensor? values_bias, Tensor(a!) out"
+    call_type = ActivationCall
+    outputs: ClassVar = {"out": ("x", "values")}
+
+    def checked(self, call: ActivationCall) -> tuple[ActivationCall, Results]:
+        _check(call.x, call.bias)
+        return call, ((call.x.shape, call.x.dtype),)
+
+    def reference(self, call: ActivationCall) -> tuple[Tensor]:
+        y = _biased(call.x, call.bias)
+        y = F.gelu(y, approximate="tanh") if call.values is None else F.silu(y) * _biased(call.values, call.values_bias)
+        return (y.to(call.x.dtype).contiguous(),)
+
+    def variant(self, call: ActivationCall) -> tuple:
+        return (call.x.shape[2],)
+
+    def sample(self, call: ActivationCall, draw: Sampler) -> ActivationCall:
+        rows = 2, 3
+        x, values, out = draw(call.x, *rows), draw(call.values, *rows), draw(call.out, *rows)
+        return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out)
+
+
+ACTIVATION = ActivationOp(
+    cpu=cpu_backend("activation"), **gpu_backends("activation"), triton=triton_backend("activation")
+)

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+
+from ditfuse import ops
+from ditfuse.errors import BackendError
+from ditfuse.ops import Fp8, _linear
+from support import formulas
+from support.backends import NAMES
+from support.checks import Guarded, random
+
+writers = pytest.mark.parametrize("backend", [n for n in NAMES if not n.startswith("cpu")], indirect=True)
+EVERY = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+EVERY = EVERY[EVERY.isfinite()].sort().values
+
+
+def assert_one_rounding_from(exact, quantised):
+    values, scales = quantised.values.double(), quantised.scales.double()
+    torch.testing.assert_close(scales, exact.abs().amax(-1, keepdim=True) / 448, rtol=1e-5, atol=0)
+    step = 2.0 ** ((exact / scales).abs().clamp(min=2**-6).log2().floor() - 3)
+    assert ((values - exact / scales).abs() <= 0.5 * step + 1e-3).all()
+
+
+@writers
+@pytest.mark.parametrize("width", [16, 101, 3072, 20000])
+def test_the_norm_quantises_what_it_has_not_rounded(backend, width):
+    (residual, x), (gate, scale, shift) = random(2, 2, 3, width, dtype=torch.bfloat16), random(3, 2, width)
+    values = Guarded(2, 3, width, dtype=torch.uint8, margin=16 if width % 16 == 0 else 1, fill=7)
+    out = Fp8(values.view.view(torch.float8_e4m3fn), torch.empty(2, 3, 1), x.dtype)
+    assert ops.norm_modulate(x, scale, shift, backend=backend, out=out) is out
+    assert_one_rounding_from(formulas.norm_modulate(x.double(), scale, shift), out)
+    normed, stored = ops.residual_norm_modulate(residual, x, gate, scale, rms=True, backend=backend, out=(out, None))
+    assert torch.equal(stored, ops.gated_residual(residual, x, gate, backend=backend))
+    assert_one_rounding_from(formulas.norm_modulate(stored.double(), scale, rms=True), normed)
+    values.check()
+
+
+@writers
+def test_rounding_is_torchs_for_every_value_and_every_tie(backend):
+    every = EVERY.to(torch.get_default_device())
+    ties = (every + every.roll(1)) / 2
+    rows = torch.stack((every, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)))
+    x = torch.nn.functional.pad(rows, (1, 1), value=448)[None]
+    # As a shift, fp32 values reach the rounding whatever x's dtype.
+    zeros = torch.zeros_like(x, dtype=torch.bfloat16)
+    quantised = ops.norm_modulate(zeros, None, x, backend=backend, out=Fp8.empty_like(zeros))
+    assert (quantised.scales == 1).all()
+    assert torch.equal(quantised.values.float(), x.to(torch.float8_e4m3fn).float())
+
+
+@writers
+def test_zeros_stay_zero_and_a_fault_stays_in_its_row(backend):
+    x = random(1, 4, 40, dtype=torch.bfloat16)
+    x[0, 0], x[0, 1, 3], x[0, 2, 39] = 0, math.nan, -math.inf
+    restored = ops.quantize_fp8(x, backend=backend).widened()[0]
+    assert not restored[0].any()
+    assert restored.isnan().sum(1).tolist() == [0, 40, 40, 0]
+
+
+def test_the_cpu_leaves_fp8_to_the_reference():
+    x = random(1, 2, 8)
+    with pytest.raises(BackendError, match="does not write fp8"):
+        ops.quantize_fp8(x, backend="cpu")
+    assert_one_rounding_from(x.double(), ops.quantize_fp8(x))
+
+
+def test_widening_is_exact_for_every_value():
+    quantised = Fp8(EVERY.to(torch.float8_e4m3fn)[None], torch.tensor([[0.37]]), torch.float32)
+    assert torch.equal(quantised.widened(), EVERY[None] * 0.37)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_products(monkeypatch, native):
+    """Natively, x is rounded too. torch's CPU has the same scaled product that a GPU runs."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(_linear, "multiplies_fp8", lambda device: native)
+    x, weight, bias = (random(*shape, dtype=torch.bfloat16).to(device) for shape in ((2, 5, 64), (48, 64), (48,)))
+    weight = Fp8.of(weight * torch.logspace(-2, 0, 48).to(weight)[:, None])
+    seen = ops.quantize_fp8(x)._replace(dtype=torch.float64).widened() if native else x.double()
+    exact = seen @ weight._replace(dtype=torch.float64).widened().T + bias
+    result = ops.linear(x, weight, bias)
+    assert result.dtype == torch.bfloat16
+    assert (result - exact).norm() < 2**-8 * exact.norm()
+    assert ops.linear(x[:, :0], weight, bias).shape == (2, 0, 48)
