@@ -27,6 +27,15 @@ def clip(frames=5, fps=16, **extra):
     return Output(pixels, fps, latents=torch.randn(1, 4, 2, 3, 5), settings=SETTINGS, **extra)
 
 
+def test_the_same_frames_give_the_same_mp4(tmp_path):
+    random, files = np.random.default_rng(0), set()
+    output = Output(random.integers(90, 160, (9, 48, 80, 3), np.uint8), 24)
+    for _ in range(12):
+        [random.random(size) for size in random.integers(10, 20000, 50)]  # Leaves other bytes in the freed memory.
+        files.add(output.save(tmp_path / "clip.mp4").read_bytes())
+    assert len(files) == 1
+
+
 def test_mp4_is_h264_with_the_exact_size_frames_and_colours(tmp_path):
     output = clip()
     with av.open(str(output.save(tmp_path / "new folder/clip.MP4"))) as container:

@@ -118,7 +118,9 @@ def _writing_mp4(
     with av.open(str(file.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = json.dumps(settings)
         # The rate factor stops short of 0, which would select a lossless profile that browsers do not play.
-        video = container.add_stream("libx264", rate=media.fps, options={"crf": f"{36 - 0.32 * quality:.1f}"})
+        # Unless it is independent of the CPU, x264 encodes the same frames differently each time with AVX-512.
+        options = {"crf": f"{36 - 0.32 * quality:.1f}", "x264-params": "cpu-independent=1"}
+        video = container.add_stream("libx264", rate=media.fps, options=options)
         video.height, video.width = media.frames.shape[1:3]
         video.pix_fmt = "yuv420p"
         # Untagged, players guess the colour matrix from the picture's size. 1 is BT.709, and limited range.
