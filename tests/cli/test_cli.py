@@ -91,6 +91,14 @@ def test_sglang_flags_that_ask_for_what_we_do_are_accepted(run):
     assert run("--prompt", "cat", *flags.split(), "--text-encoder-cpu-offload")[0] == 0
 
 
+def test_approximations_are_recorded(run):
+    flags = "--enable-teacache", "--sparse-attention", "topk", "--sparsity", 0.5, "--quantization", "fp8"
+    run("--prompt", "cat", "--perf-dump-path", "perf.json", *flags)
+    settings = json.loads(Path("perf.json").read_text())["outputs"][0]["settings"]
+    expected = {"step_cache": 0.1, "sparse_attention": "topk", "sparsity": 0.5, "quantization": "fp8"}
+    assert expected.items() <= settings.items()
+
+
 def test_perf_dump_and_profile(run):
     run("--prompt", "cat", "--perf-dump-path", "perf.json", "--profile", "--num-profiled-timesteps", 1)
     perf = json.loads(Path("perf.json").read_text())
@@ -103,8 +111,8 @@ def test_perf_dump_and_profile(run):
         events = json.loads(next(Path(folder).glob("trace_*.json")).read_text())["traceEvents"]
         return [event["name"] for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
 
-    layers, branches = 2, 2
-    assert traced("outputs").count("ditfuse::qk_norm_rope") == layers * branches
+    layers, branches, shared = 2, 2, 1
+    assert traced("outputs").count("ditfuse::qk_norm_rope") == layers * branches - shared
     run("--prompt", "cat", "--profile", "--profile-all-stages", "--output-path", "whole")
     assert {"text_encoder", "denoising", "decoding"} <= set(traced("whole"))
 
@@ -122,7 +130,9 @@ def test_perf_dump_and_profile(run):
         ("stray", "put quotes"),
         ("--seed", "expected one argument"),
         ("--tp-size 2", "--tp-size) is not supported"),
-        ("--enable-teacache", "--enable-teacache) is not supported"),
+        ("--enable-cache-dit", "--enable-cache-dit) is not supported"),
+        ("--dense-steps 2", "(--dense-steps) needs sparse_attention"),
+        ("--quantization int4", "one of off, fp8"),
         ("--prompt-file-path p.txt", "either --prompt or --prompt-file-path"),
         ("--config absent.json", "cannot read absent.json"),
         ("--config typo.json", "there is no option sead (did you mean seed?)"),
@@ -197,7 +207,8 @@ def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypat
     assert main(["doctor", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
     assert "cpu kernels: built with" in report
-    assert report.count(": cpu (first usable of cpu, torch)") == 7
+    assert report.count(": cpu (first usable of cpu, torch)") == 8
+    assert "attention: cpu (first usable of cpu, sdpa, torch)" in report
     wrong = ROPE.backends["cpu"]._replace(run=lambda call: call.q_out.copy_(call.q))
     monkeypatch.setitem(ROPE.backends, "cpu", wrong)
     assert main(["doctor", "--device", "cpu"]) == 1

@@ -56,6 +56,18 @@ def cases_for(world, tiny, tmp_path):
     cases.append(
         (tiny("wan2.2-t2v"), {"num_gpus": world}, ["a"], {**guided_request("wan2.2-t2v"), "guidance_scale_2": 1})
     )
+    # Approximations: all ranks skip the same steps and mask the same blocks.
+    rough = {"step_cache": 0.6, "num_inference_steps": 8, "height": 80, "width": 112, "sparsity": 0.5}
+    for split, name, kind in zip(
+        SPLITS[world], ("wan2.2-t2v", "qwen-image", "z-image"), ("topk", "tile", "topk"), strict=False
+    ):
+        request = {**guided_request(name), **rough, "sparse_attention": kind, "quantization": "fp8"}
+        cases.append((tiny(name), split, ["a cat"], request))
+    # Replicas that share weights must all run a block that any of them needs.
+    lora = save_lora(tiny("wan2.1-t2v"), tmp_path / "wan.safetensors")
+    engine = {"num_gpus": world, "dp_size": world, "use_fsdp_inference": True, "lora_path": lora}
+    request = {**ONE_TOKEN, "num_frames": 1, "num_inference_steps": 12, "step_cache": 0.4, "quantization": "fp8"}
+    cases.append((tiny("wan2.1-t2v"), engine, ["a cat"], {**request, "num_outputs_per_prompt": world}))
     stored = respelled(ditfuse.load(tiny("z-image"), dit_precision="fp32").dit.load())
     stored = {key: t.to(torch.float8_e4m3fn) if "layers.1.attention." in key else t for key, t in stored.items()}
     save_file(stored, mixed := tmp_path / "mixed.safetensors")

@@ -1,5 +1,6 @@
 """Decoding a frame at a time, in tiles, and out of memory."""
 
+import functools
 import shlex
 import weakref
 
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
 from ditfuse.cli import main
-from ditfuse.models import wan_decoder
+from ditfuse.models import picture_decoder, wan_decoder
 from ditfuse.runtime import decoding
 
 WIDE = {"height": 32, "width": 272, "num_frames": 9, "num_inference_steps": 1}
@@ -39,9 +40,22 @@ def test_our_wan_decoder_against_diffusers(tiny, name, channels):
     torch.testing.assert_close(ours.clamp(-1, 1), vae.decode(latents).sample[0], rtol=0, atol=5e-5)
 
 
-def test_tiles_of_a_vae_that_looks_at_no_neighbours_change_nothing(tiny):
+@pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux.2-dev", 4)])
+@torch.no_grad()
+def test_our_picture_decoder_against_diffusers(tiny, name, channels):
+    vae, latents = ditfuse.load(tiny(name), device="cpu").vae.load(), torch.randn(1, channels, 5, 9)
+    vae.decoder.conv_in.bias += 30  # A mean far from 0, which a variance made of raw sums would not survive.
+    expected = vae.decode(latents).sample.transpose(0, 1)
+    torch.testing.assert_close(picture_decoder.decode(vae, latents), expected, rtol=0, atol=1e-4)
+    rounded = picture_decoder.decode(vae.bfloat16(), latents.bfloat16())
+    their_error = (vae.decode(latents.bfloat16()).sample.transpose(0, 1) - expected).norm()
+    assert (rounded - expected).norm() < 1.5 * their_error
+
+
+def test_tiles_of_a_vae_that_looks_at_no_neighbours_change_nothing(tiny, monkeypatch):
     vae, latents = ditfuse.load(tiny("z-image")).vae.load(), torch.randn(1, 16, 70, 131)
-    vae.decoder.forward = lambda z: torch.nn.functional.interpolate(z[:, :3] / 3, scale_factor=8)
+    enlarged = functools.partial(torch.nn.functional.interpolate, scale_factor=8)
+    monkeypatch.setattr(picture_decoder, "decode", lambda _, z: enlarged(z[:, :3] / 3).transpose(0, 1))
     whole, tiled = (next(decoding.Decoder(tiling).frames(vae, latents)).astype(int) for tiling in (False, True))
     assert np.abs(whole - tiled).max() <= 1 and (whole != tiled).mean() < 1e-3
 

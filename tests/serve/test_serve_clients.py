@@ -152,6 +152,14 @@ def test_an_uploaded_first_frame_gives_a_video_with_sound(host, load, tmp_path):
         assert any(frame.to_ndarray().any() for frame in file.decode(audio=0))
 
 
+def test_each_request_chooses_its_approximations(host, load):
+    pipeline, rough = load("z-image"), {"step_cache": 9, "sparse_attention": "tile", "quantization": "fp8"}
+    expected = [pipeline.generate(PROMPT, **SMALL, **options).frames[0] for options in (rough, {})]
+    api = host(pipeline)
+    assert np.array_equal(drawn(api, **rough), expected[0]) and np.array_equal(drawn(api), expected[1])
+    assert not np.array_equal(*expected)
+
+
 def test_a_picture_model_makes_pictures_and_says_so(host, load):
     pipeline = load("z-image")
     expected, api = pipeline.generate(PROMPT, **SMALL, cfg_normalization=1).frames[0], host(pipeline)

@@ -13,6 +13,7 @@ from ..errors import InputError, suggestion
 from ..io.text import read_mapping, read_prompts
 from ..runtime.options import (
     QUALITIES,
+    ApproximateOptions,
     EngineOptions,
     FileOptions,
     MemoryOptions,
@@ -44,7 +45,7 @@ SYNONYMS = {
     "data_parallel_size": "dp_size",
 }
 _ALSO_GIVE_PROMPTS = {"condition_path", "block_prompts", "shot_prompts", "shots_path"}
-ENGINE_GROUPS = (ModelOptions, FileOptions, MemoryOptions, ParallelOptions)
+ENGINE_GROUPS = (ApproximateOptions, ModelOptions, FileOptions, MemoryOptions, ParallelOptions)
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_flags(parser: Any, kind: Any) -> None:
     for field in dataclasses.fields(kind):
+        if kind is SamplingOptions and field.name in option_names(ApproximateOptions):
+            continue  # They have a group of their own.
         flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
         parse = field.metadata["parse"]
         style = _SWITCH if parse is boolean else _LIST if hasattr(parse, "takes_list") else {"metavar": "X"}

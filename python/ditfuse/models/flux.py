@@ -11,6 +11,7 @@ from torch import Tensor
 from .embeddings import Rotation, grid_rotation, timestep_features
 from .joint import DIFFUSERS_NAMES, JointDiT, JointText, Style
 from .layers import Linear, Mlp, Shapes, configured, silu_, swiglu_
+from .shortcuts import Time
 
 
 @dataclass(frozen=True)
@@ -177,8 +178,8 @@ class Flux2DiT(JointDiT):
     def time_offset(self, text: JointText) -> Tensor | float:
         return _guidance(self.guidance_embedding, text)
 
-    def block_times(self, time: Tensor) -> tuple[Tensor, ...]:
-        return self.text_modulation(time), self.image_modulation(time), self.single_modulation(time)
+    def block_times(self, time: Time) -> tuple[Time, ...]:
+        return time.then(self.text_modulation), time.then(self.image_modulation), time.then(self.single_modulation)
 
     def rotations(self, words: int, rows: int, columns: int, device: torch.device) -> tuple[Rotation, Rotation]:
         axes: list[Any] = [[[0], [0], [0], range(words)], [[0], range(rows), range(columns), [0]]]

@@ -6,14 +6,16 @@ That sequence is one buffer from start to end, text first, and so are its q, k a
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, joined, timestep_features
-from .layers import Activation, Linear, Mlp, Split, Tokens, gelu_, silu_, swiglu_
+from .layers import Activation, Linear, Mlp, empty_like, gelu_, silu_, swiglu_
+from .shortcuts import NO_SHORTCUTS, Shortcuts, Time
+from .tokens import Grid, Split, Tokens
 
 
 class Style(NamedTuple):
@@ -50,13 +52,28 @@ class JointText:
 class Stream(nn.Module):
     """A double block's weights for one segment."""
 
+    compilable = ("project", "finish")
+
     def __init__(self, style: Style) -> None:
         super().__init__()
-        width, bias = style.width, style.bias
+        self.style, width, bias = style, style.width, style.bias
         self.modulation = Linear(width, 6 * width, bias) if style.own_modulation else nn.Identity()
         self.qkv, self.out = Linear(width, 3 * width, bias), Linear(width, width, bias)
         self.q_weight, self.k_weight = (nn.Parameter(torch.ones(style.head_size)) for _ in "qk")
         self.mlp = Mlp(width, int(width * style.mlp_ratio), width, style.activation, bias)
+
+    def project(self, x: Tensor, rows: slice, table: Tensor, rotation: Rotation, qkv: Tensor) -> None:
+        x, qkv, cos, sin = x[:, rows], qkv[:, rows], rotation[0][rows], rotation[1][rows]
+        (shift, scale, *_), eps = table.chunk(6, -1), self.style.eps
+        self.qkv(ops.norm_modulate(x, scale, shift, eps=eps, out=self.qkv.fp8_input(x)), out=qkv)
+        q, k, _ = qkv.unflatten(-1, (3, self.style.heads, -1)).unbind(2)
+        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, eps=eps, out=(q, k))
+
+    def finish(self, x: Tensor, rows: slice, table: Tensor, attended: Tensor) -> None:
+        (_, _, gate, shift, scale, mlp_gate), x, y = table.chunk(6, -1), x[:, rows], self.out(attended[:, rows])
+        z = self.mlp.up.fp8_input(y) or y
+        ops.residual_norm_modulate(x, y, gate, scale, shift, eps=self.style.eps, out=(z, x))
+        ops.gated_residual(x, self.mlp(z), mlp_gate, out=x)
 
 
 class DoubleBlock(nn.Module):
@@ -64,27 +81,25 @@ class DoubleBlock(nn.Module):
         super().__init__()
         self.style, self.text, self.image = style, Stream(style), Stream(style)
 
-    def forward(self, x: Tensor, times: Sequence[Tensor], layout: JointLayout) -> Tensor:
+    def forward(self, x: Tensor, times: Sequence[Time], layout: JointLayout) -> None:
         """x is [B, S, C] and is overwritten."""
-        eps, streams = self.style.eps, list(zip((self.text, self.image), layout.segments, strict=True))
-        tables = [stream.modulation(time).chunk(6, -1) for (stream, _), time in zip(streams, times, strict=True)]
-        y, qkv = torch.empty_like(x), x.new_empty(*x.shape[:2], 3 * x.shape[2])
+        streams = self.text, self.image
+        tables = [time.then(stream.modulation).now() for stream, time in zip(streams, times, strict=True)]
+        parts = list(zip(streams, layout.segments, tables, strict=True))
+        qkv = ops.empty((*x.shape[:2], 3 * x.shape[2]), x.dtype, x.device)
+        for stream, rows, table in parts:
+            stream.project(x, rows, table, layout.rotation, qkv)
         q, k, v = qkv.unflatten(-1, (3, self.style.heads, -1)).unbind(2)
-        for (stream, rows), (shift, scale, *_) in zip(streams, tables, strict=True):
-            stream.qkv(ops.norm_modulate(x[:, rows], scale, shift, eps=eps, out=y[:, rows]), out=qkv[:, rows])
-            own, (cos, sin) = (q[:, rows], k[:, rows]), layout.rotation
-            ops.qk_norm_rope(*own, stream.q_weight, stream.k_weight, cos[rows], sin[rows], eps=eps, out=own)
-        layout.tokens.attention(q, k, v, out=y.view(q.shape))
-        del qkv, q, k, v, own
-        for (stream, rows), (_, _, gate, shift, scale, mlp_gate) in zip(streams, tables, strict=True):
-            part, z = x[:, rows], stream.out(y[:, rows])
-            ops.residual_norm_modulate(part, z, gate, scale, shift, eps=eps, out=(z, part))
-            ops.gated_residual(part, stream.mlp(z), mlp_gate, out=part)
-        return x
+        y = layout.tokens.attention(q, k, v, out=empty_like(q)).flatten(2)
+        del qkv, q, k, v
+        for stream, rows, table in parts:
+            stream.finish(x, rows, table, y)
 
 
 class SingleBlock(nn.Module):
     """Attention and the MLP side by side, with one set of weights for both segments."""
+
+    compilable = ("_projected", "_finish")
 
     def __init__(self, style: Style) -> None:
         super().__init__()
@@ -95,16 +110,27 @@ class SingleBlock(nn.Module):
         self.q_weight, self.k_weight = (nn.Parameter(torch.ones(style.head_size)) for _ in "qk")
         self.out_down = Linear(width + hidden, width, bias)
 
-    def forward(self, x: Tensor, time: Tensor, layout: JointLayout) -> Tensor:
-        (shift, scale, gate), width = self.modulation(time).chunk(3, -1), self.style.width
-        y = ops.norm_modulate(x, scale, shift, eps=self.style.eps)
-        wide = self.qkv_up(y)
-        q, k, v = wide[..., : 3 * width].unflatten(-1, (3, self.style.heads, -1)).unbind(2)
-        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *layout.rotation, eps=self.style.eps, out=(q, k))
+    def forward(self, x: Tensor, time: Time, layout: JointLayout) -> None:
+        shift, scale, gate = time.then(self.modulation).now().chunk(3, -1)
+        wide = self._projected(x, scale, shift, layout.rotation)
+        q, k, v = self._heads(wide)
         # In v's place, the result lies next to the MLP's half, as the last product wants it.
         v.copy_(layout.tokens.attention(q, k, v, out=q))
+        self._finish(x, wide, gate)
+
+    def _heads(self, wide: Tensor) -> tuple[Tensor, ...]:
+        return wide[..., : 3 * self.style.width].unflatten(-1, (3, self.style.heads, -1)).unbind(2)
+
+    def _projected(self, x: Tensor, scale: Tensor, shift: Tensor, rotation: Rotation) -> Tensor:
+        wide = self.qkv_up(ops.norm_modulate(x, scale, shift, eps=self.style.eps, out=self.qkv_up.fp8_input(x)))
+        q, k, _ = self._heads(wide)
+        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *rotation, eps=self.style.eps, out=(q, k))
+        return wide
+
+    def _finish(self, x: Tensor, wide: Tensor, gate: Tensor) -> None:
+        width = self.style.width
         hidden = self.style.activation(wide[..., 3 * width :]).shape[2]
-        return ops.gated_residual(x, self.out_down(wide[..., 2 * width : 3 * width + hidden], out=y), gate, out=x)
+        ops.gated_residual(x, self.out_down(wide[..., 2 * width : 3 * width + hidden]), gate, out=x)
 
 
 class JointDiT(nn.Module, abc.ABC):
@@ -135,19 +161,27 @@ class JointDiT(nn.Module, abc.ABC):
     def time_offset(self, text: JointText) -> Tensor | float:
         return 0.0
 
-    def block_times(self, time: Tensor) -> tuple[Tensor, ...]:
+    def block_times(self, time: Time) -> tuple[Time, ...]:
         """For the double blocks' text and image, and for the single blocks."""
         return time, time, time
 
     def layout(self, shape: Sequence[int], words: int, device: torch.device, split: Split = Tokens) -> JointLayout:
         rows, columns = (size // self.patch for size in shape[2:])
-        tokens, wholes = split(words, rows * columns), self.rotations(words, rows, columns, device)
+        tokens = split(words, rows * columns, grid=Grid(1, (1, rows, columns)))
+        wholes = self.rotations(words, rows, columns, device)
         shares = [(tokens.take(cos, 0), tokens.take(sin, 0)) for cos, sin in wholes]
         ours = len(shares[0][0])
         return JointLayout(tokens, joined(shares), (slice(0, ours), slice(ours, None)))
 
     @torch.no_grad()
-    def forward(self, latents: Tensor, timestep: Tensor, text: JointText, layout: JointLayout) -> Tensor:
+    def forward(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        text: JointText,
+        layout: JointLayout,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
+    ) -> Tensor:
         """The velocity of fp32 latents [B, C, H, W] at timestep [B], which runs from 1,000 to 0."""
         tokens, (words, pixels) = layout.tokens, layout.segments
         if text.embedded is None:
@@ -155,13 +189,18 @@ class JointDiT(nn.Module, abc.ABC):
         patches = nn.functional.pixel_unshuffle(latents, self.patch)
         x = text.embedded.new_empty(len(latents), len(layout.rotation[0]), self.width)
         x[:, words], x[:, pixels] = text.embedded, self.image_embedding(tokens.take(patches.flatten(2).mT))
-        time = silu_(self.time_embedding(timestep_features(timestep, self.features)) + text.time_offset).to(x.dtype)
+
+        def embed_time(timesteps: Tensor) -> Tensor:
+            time = self.time_embedding(timestep_features(timesteps, self.features)) + text.time_offset
+            return silu_(time).to(text.states.dtype)
+
+        # FLUX.1's prompt enters its time too.
+        time = shortcuts.time(timestep, embed_time, (self, text.pooled is not None and id(text)))
         *double_times, single_time = self.block_times(time)
-        for block in self.double_blocks:
-            x = block(x, double_times, layout)
-        for block in self.single_blocks:
-            x = block(x, single_time, layout)
-        x, (scale, shift) = x[:, pixels], self.head_modulation(time).chunk(2, -1)
+        blocks: list[Any] = [(block, double_times) for block in self.double_blocks]
+        blocks += [(block, single_time) for block in self.single_blocks]
+        shortcuts.blocks(lambda layer: blocks[layer][0](x, blocks[layer][1], layout), len(blocks), x[:, pixels])
+        x, (scale, shift) = x[:, pixels], time.then(self.head_modulation).now().chunk(2, -1)
         x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.style.eps, out=x))
         x = tokens.gather(x, tokens.lengths[1])
         return nn.functional.pixel_shuffle(x.mT.reshape(patches.shape), self.patch).float()

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import ops
 from . import nvfp4
 from .embeddings import Rotation
-from .layers import Tokens
+from .tokens import Tokens
 
 # (q, k, the rotation or None, where k goes): normalises both, and rotates them
 Normalise = Callable[[Tensor, Tensor, Rotation | None, Tensor], object]

@@ -1,10 +1,12 @@
-"""What the DiTs share. They are for inference, and overwrite their own activations wherever they can."""
+"""What the DiTs share. They are for inference, and overwrite their own activations wherever they can.
+
+A module's `compilable` names its methods that only compute: they touch no cache and no other rank.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from .. import ops
@@ -13,12 +15,20 @@ Config = TypeVar("Config")
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
         return ops.linear(input, self.weight, self.bias, out=out)
+
+    def fp8_input(self, like: Tensor) -> ops.Fp8 | None:
+        """For the norm before this layer to write into, if the product is made in fp8."""
+        return None
+
+
+def empty_like(x: Tensor) -> Tensor:
+    return ops.empty(x.shape, x.dtype, x.device)
 
 
 def gelu_(x: Tensor) -> Tensor:
-    return torch.ops.aten.gelu_(x, approximate="tanh")
+    return ops.bias_gelu(x, out=x)
 
 
 def silu_(x: Tensor) -> Tensor:
@@ -27,8 +37,7 @@ def silu_(x: Tensor) -> Tensor:
 
 def swiglu_(x: Tensor) -> Tensor:
     """The result takes the place of the first half."""
-    gate, values = x.chunk(2, -1)
-    return silu_(gate).mul_(values)
+    return ops.swiglu(x, out=x[..., : x.shape[2] // 2])
 
 
 Activation = Callable[[Tensor], Tensor]
@@ -40,52 +49,8 @@ class Mlp(nn.Module):
         self.activation = activation
         self.up, self.down = Linear(inputs, hidden * (1 + (activation is swiglu_)), bias), Linear(hidden, outputs, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | ops.Fp8) -> Tensor:
         return self.down(self.activation(self.up(x)))
-
-
-class Tokens:
-    """The tokens of a sequence, made of segments such as text and image, that this process holds: here, all.
-
-    A model goes through one wherever tokens meet, so that they can be spread over ranks from outside.
-    """
-
-    holds_all = True
-
-    def __init__(self, *lengths: int) -> None:
-        self.lengths = lengths
-
-    def take(self, segment: Tensor, dim: int = 1) -> Tensor:
-        """Our share of a whole segment."""
-        return segment
-
-    def gather(self, share: Tensor, length: int) -> Tensor:
-        """The whole segment, [B, length, C], from every share of it."""
-        return share
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
-        """Of our tokens to the whole sequence."""
-        return ops.attention(q, k, v, out=out)
-
-    def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention to the whole sequence, of queries that every rank has. k and v are our tokens'."""
-        return ops.attention(q, k, v, out=q)
-
-    def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """From our tokens with all heads to all tokens with our heads."""
-        return tensors
-
-    def to_tokens(self, x: Tensor, out: Tensor) -> Tensor:
-        """The way back."""
-        return x if x is out else out.copy_(x)
-
-    def largest(self, values: Tensor) -> Tensor:
-        """Element by element, over the ranks."""
-        return values
-
-
-# Called with the length of each segment.
-Split = Callable[..., Tokens]
 
 
 class Shapes(Protocol):

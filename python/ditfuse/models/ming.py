@@ -76,7 +76,7 @@ class Glu(nn.Module):
         self.up, self.down = _weight(2 * hidden, width), _weight(width, hidden)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [ops.linear(swiglu_(ops.linear(x, self.up)), self.down) for x in inputs]
+        return [ops.linear(swiglu_(ops.linear(x, self.up)[None])[0], self.down) for x in inputs]
 
 
 class Attention(nn.Module):

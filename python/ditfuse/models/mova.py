@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, axis_rotation
-from .layers import Linear, Tokens, configured
+from .layers import Linear, configured
+from .shortcuts import NO_SHORTCUTS, Shortcuts
+from .tokens import Tokens
 from .wan import WanDiT, WanLayout, WanText
 
 EPS = 1e-6
@@ -67,10 +69,11 @@ class BridgeLayer(nn.Module):
         self.to_video = Conditioner(config.visual_hidden_dim, config.audio_hidden_dim, config.head_dim)
         self.to_audio = Conditioner(config.audio_hidden_dim, config.visual_hidden_dim, config.head_dim)
 
-    def forward(self, video: Tensor, audio: Tensor, layout: MovaLayout) -> tuple[Tensor, Tensor]:
+    def forward(self, video: Tensor, audio: Tensor, layout: MovaLayout) -> None:
         heard = self.to_video(video, audio, layout.video_clock, layout.audio_clock, layout.audio.tokens)
         seen = self.to_audio(audio, video, layout.audio_clock, layout.video_clock, layout.video.tokens)
-        return video.add_(heard), audio.add_(seen)
+        video += heard
+        audio += seen
 
 
 class Bridge(nn.Module):
@@ -106,15 +109,19 @@ def velocities(
     timesteps: Sequence[Tensor],
     texts: Sequence[WanText],
     layout: MovaLayout,
+    shortcuts: Shortcuts = NO_SHORTCUTS,
 ) -> tuple[Tensor, Tensor]:
     """Networks are the video tower, the audio tower and the bridge. The rest are pairs, with audio as [B, C, L]."""
     (video, audio, bridge), sound = networks, latents[1][..., None, None]
-    x, x_time, x_head_time = video.embed(latents[0], timesteps[0], texts[0], layout.video)
-    y, y_time, y_head_time = audio.embed(sound, timesteps[1], texts[1], layout.audio)
-    for layer, block in enumerate(video.blocks):
+    x, x_time, x_head_time = video.embed(latents[0], timesteps[0], texts[0], layout.video, shortcuts)
+    y, y_time, y_head_time = audio.embed(sound, timesteps[1], texts[1], layout.audio, shortcuts)
+
+    def run(layer: int) -> None:
         if layer < len(bridge.layers):
-            x, y = bridge.layers[layer](x, y, layout)
-            y = audio.blocks[layer](y, y_time, texts[1], layout.audio)
-        x = block(x, x_time, texts[0], layout.video)
+            bridge.layers[layer](x, y, layout)
+            audio.blocks[layer](y, y_time, texts[1], layout.audio, shortcuts)
+        video.blocks[layer](x, x_time, texts[0], layout.video, shortcuts)
+
+    shortcuts.blocks(run, len(video.blocks), x, y)
     picture = video.head(x, x_head_time, latents[0].shape, layout.video)
     return picture, audio.head(y, y_head_time, sound.shape, layout.audio).flatten(2)

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from .. import ops
 from .embeddings import Rotation, grid_rotation, timestep_features
 from .key_cache import KeyCache
-from .layers import Linear, Mlp, Shapes, Split, Tokens, configured, silu_
+from .layers import Linear, Mlp, Shapes, configured, empty_like, silu_
+from .shortcuts import NO_SHORTCUTS, Shortcuts
+from .tokens import Grid, Split, Tokens
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class WanLayout(NamedTuple):
 
 
 class SelfAttention(nn.Module):
+    compilable = ("_projected",)
+
     def __init__(self, config: WanConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.heads, self.eps, width = layer, config.num_attention_heads, config.eps, config.width
@@ -81,13 +85,22 @@ class SelfAttention(nn.Module):
         cos, sin = rotation or (None, None)
         ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, eps=self.eps, out=(q, k_out))
 
-    def forward(self, x: Tensor, layout: WanLayout) -> Tensor | None:
+    def _projected(self, x: Tensor, table: Tensor, index: Tensor | None, rotation: Rotation | None) -> Tensor:
+        """q, k and v side by side. Without a rotation, q and k are not yet normalised."""
+        y = ops.norm_modulate(x, table[:, :, 1], table[:, :, 0], eps=self.eps, index=index, out=self.qkv.fp8_input(x))
+        qkv = self.qkv(y).unflatten(-1, (3, self.heads, -1))
+        if rotation is not None:
+            q, k, _ = qkv.unbind(2)
+            self._normalise(q, k, rotation, k)
+        return qkv
+
+    def forward(self, x: Tensor, table: Tensor, layout: WanLayout) -> Tensor | None:
         """None where only the cache was wanted."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        if layout.cache is None:
-            self._normalise(q, k, layout.rotation, k)
-            return self.out(layout.tokens.attention(q, k, v, out=x.view(q.shape)).flatten(2))
-        y = layout.cache.attend(self.layer, (q, k, v), self._normalise, layout.rotation, layout.tokens, x.view(q.shape))
+        tokens, rotation, index, cache = layout
+        q, k, v = self._projected(x, table, index, None if cache else rotation).unbind(2)
+        if cache is None:
+            return self.out(tokens.attention(q, k, v, out=empty_like(q)).flatten(2))
+        y = cache.attend(self.layer, (q, k, v), self._normalise, rotation, tokens, empty_like(q))
         return None if y is None else self.out(y.flatten(2))
 
 
@@ -110,42 +123,54 @@ class CrossAttention(nn.Module):
         self.q, self.out, self.q_weight = Linear(width, width), Linear(width, width), nn.Parameter(torch.ones(width))
         self.contexts = nn.ModuleList(KeysValues(config) for _ in range(2 if config.image_dim else 1))
 
-    def forward(self, x: Tensor, text: WanText) -> Tensor:
+    def keys_values(self, text: WanText) -> list[tuple[Tensor, Tensor]]:
         if self.layer not in text.keys_values:
             text.keys_values[self.layer] = [kv(rows) for kv, rows in zip(self.contexts, text.embedded, strict=True)]
-        q, (words, *image) = self.q(x), text.keys_values[self.layer]
+        return text.keys_values[self.layer]
+
+    def forward(self, x: Tensor | ops.Fp8, contexts: list[tuple[Tensor, Tensor]], key_bias: Tensor | None) -> Tensor:
+        q, (words, *image) = self.q(x), contexts
         q = ops.norm_modulate(q, weight=self.q_weight, eps=self.eps, rms=True, out=q).unflatten(-1, (self.heads, -1))
-        y = ops.attention(q, *words, key_bias=text.key_bias, out=x.view(q.shape))
+        y = ops.attention(q, *words, key_bias=key_bias, out=None if image else q)
         if image:
             y += ops.attention(q, *image[0], out=q)
         return self.out(y.flatten(2))
 
 
 class WanBlock(nn.Module):
+    compilable = ("_finish",)
+
     def __init__(self, config: WanConfig, layer: int) -> None:
         super().__init__()
-        self.eps = config.eps
+        self.layer, self.eps = layer, config.eps
         self.modulation = nn.Parameter(torch.zeros(1, 6, config.width))
         self.self_attention = SelfAttention(config, layer)
         self.cross_norm = nn.LayerNorm(config.width) if config.cross_attn_norm else None
         self.cross_attention = CrossAttention(config, layer)
         self.ffn = Mlp(config.width, config.ffn_dim, config.width)
 
-    def forward(self, x: Tensor, time: Tensor, text: WanText, layout: WanLayout) -> Tensor:
+    def forward(
+        self, x: Tensor, time: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> None:
         """x is [B, S, C] and is overwritten. time is [B, timesteps, 6, C]."""
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
-        eps, index = self.eps, layout.timestep_index
-        y = self.self_attention(ops.norm_modulate(x, scale, shift, eps=eps, index=index), layout)
-        if y is None:
-            return x
+        table = self.modulation + time
+        # Nothing has seen the prompt before the first block's cross-attention.
+        y = (NO_SHORTCUTS if self.layer else shortcuts).shared(lambda: self.self_attention(x, table, layout))
+        if y is not None:
+            self._finish(x, y, table, layout.timestep_index, self.cross_attention.keys_values(text), text.key_bias)
+
+    def _finish(self, x: Tensor, y: Tensor, table: Tensor, index: Tensor | None, *context: Any) -> None:
+        (_, _, gate, ffn_shift, ffn_scale, ffn_gate), eps = table.unbind(2), self.eps
+        z: Tensor | ops.Fp8
         if self.cross_norm is None:
-            y.copy_(ops.gated_residual(x, y, gate, index=index, out=x))
+            z = y.copy_(ops.gated_residual(x, y, gate, index=index, out=x))
         else:
-            weight, bias = self.cross_norm.weight, self.cross_norm.bias
-            ops.residual_norm_modulate(x, y, gate, weight=weight, bias=bias, eps=eps, index=index, out=(y, x))
-        y = self.cross_attention(y, text)
-        ops.residual_norm_modulate(x, y, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(y, x))
-        return ops.gated_residual(x, self.ffn(y), ffn_gate, index=index, out=x)
+            weight, bias, z = self.cross_norm.weight, self.cross_norm.bias, self.cross_attention.q.fp8_input(y) or y
+            ops.residual_norm_modulate(x, y, gate, weight=weight, bias=bias, eps=eps, index=index, out=(z, x))
+        z, heard = self.ffn.up.fp8_input(y) or y, self.cross_attention(z, *context)
+        ops.residual_norm_modulate(x, heard, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(z, x))
+        del heard
+        ops.gated_residual(x, self.ffn(z), ffn_gate, index=index, out=x)
 
 
 class WanDiT(nn.Module):
@@ -232,12 +257,21 @@ class WanDiT(nn.Module):
     ) -> WanLayout:
         """For latents of this shape. With `first_frame_apart`, there are two timesteps: that frame's and the rest's."""
         grid = self.grid(shape)
-        tokens, (cos, sin) = split(math.prod(grid)), self.rotation(times or range(grid[0]), shape, device)
+        tokens = split(math.prod(grid), grid=Grid(0, grid))
+        cos, sin = self.rotation(times or range(grid[0]), shape, device)
         index = (torch.arange(len(cos), device=device) >= grid[1] * grid[2]).int() if first_frame_apart else None
         rotation = tokens.take(cos, 0), tokens.take(sin, 0)
         return WanLayout(tokens, rotation, None if index is None else tokens.take(index, 0))
 
-    def embed(self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout) -> tuple[Tensor, ...]:
+    def _embed_time(self, timesteps: Tensor) -> Tensor:
+        return self.time_embedding(timestep_features(timesteps, self.config.freq_dim))
+
+    def _block_time(self, time: Tensor) -> Tensor:
+        return self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1))
+
+    def embed(
+        self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts
+    ) -> tuple[Tensor, ...]:
         """The tokens, the blocks' time and the head's."""
         batch, dtype = len(latents), text.states.dtype
         (t, h, w), (pt, ph, pw) = self.grid(latents.shape), self.config.patch_size
@@ -248,8 +282,11 @@ class WanDiT(nn.Module):
         if not text.embedded:
             image = [] if text.image is None else [self.image_embedding(text.image.float()).to(dtype)]
             text.embedded = [self.text_embedding(text.states), *image]
-        time = self.time_embedding(timestep_features(timesteps.view(batch, -1), self.config.freq_dim))
-        return x, self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1)), time
+        timesteps = timesteps.view(batch, -1)
+        if layout.timestep_index is not None:
+            timesteps = nn.functional.pad(timesteps, (2 - timesteps.shape[1], 0))
+        time = shortcuts.time(timesteps, self._embed_time, self)
+        return x, time.then(self._block_time).now(), time.now()
 
     def head(self, x: Tensor, time: Tensor, shape: Sequence[int], layout: WanLayout) -> Tensor:
         shift, scale = (self.head_modulation + time[:, :, None]).unbind(2)
@@ -259,11 +296,12 @@ class WanDiT(nn.Module):
         return x.reshape(len(x), -1, *shape[2:]).float()
 
     @torch.no_grad()
-    def forward(self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout) -> Tensor:
-        """The velocity of fp32 latents [B, C, T, H, W] at timesteps [B] or [B, 2]."""
-        x, block_time, time = self.embed(latents, timesteps, text, layout)
-        for block in self.blocks:
-            x = block(x, block_time, text, layout)
+    def forward(
+        self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> Tensor:
+        """The velocity of fp32 latents [B, C, T, H, W] at timesteps [B], or [B, 2] if a first frame's is not 0."""
+        x, block_time, time = self.embed(latents, timesteps, text, layout, shortcuts)
+        shortcuts.blocks(lambda layer: self.blocks[layer](x, block_time, text, layout, shortcuts), len(self.blocks), x)
         if layout.cache is not None and layout.cache.stores_through is not None:
             return latents.new_zeros(1)  # A pass that only fills the cache has no use for a velocity.
         return self.head(x, time, latents.shape, layout)

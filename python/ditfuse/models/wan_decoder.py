@@ -1,18 +1,16 @@
 """Runs the decoder of diffusers' Wan VAE, which is Qwen-Image's too, from its weights and with less work.
 
-Activations are [T, H, W, C], the layout that convolutions are fastest in and that our norm kernel takes. No padded
-copy is made, zeros before the first frame are never multiplied, and upsampling is folded into its convolution.
+No padded copy is made, zeros before the first frame are never multiplied, and upsampling is folded into its
+convolution.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from .layers import silu_
+from .convolutions import channels_last, pointwise, upsampled, wide_attention
 
 # Each causal convolution's last two input frames, or its only one so far.
 History = dict[nn.Module, Tensor]
@@ -21,7 +19,7 @@ History = dict[nn.Module, Tensor]
 def decode_frame(vae: Any, latent: Tensor, history: History) -> Tensor:
     """The pixels [3, T, H, W] of the next latent frame, [C, H, W]. An empty history starts a video."""
     decoder, first = vae.decoder, not history
-    x = _pointwise(vae.post_quant_conv, latent.permute(1, 2, 0)[None])
+    x = pointwise(vae.post_quant_conv, latent.permute(1, 2, 0)[None])
     x = _causal(decoder.conv_in, x, history)
     x = _residual(decoder.mid_block.resnets[0], x, history)
     for attention, block in zip(decoder.mid_block.attentions, decoder.mid_block.resnets[1:], strict=True):
@@ -38,19 +36,11 @@ def decode_frame(vae: Any, latent: Tensor, history: History) -> Tensor:
     return x.unflatten(3, (-1, patch, patch)).permute(3, 0, 1, 5, 2, 4).flatten(4).flatten(2, 3)
 
 
-def _normed(norm: Any, x: Tensor, out: Tensor) -> Tensor:
-    rows = 1, -1, x.shape[3]
+def _normed(norm: Any, x: Tensor, out: Tensor, silu: bool = True) -> Tensor:
+    rows, weight = (1, -1, x.shape[3]), norm.gamma.view(-1)
     # The original divides by the vector's length, kept above 1e-12.
-    ops.norm_modulate(x.reshape(rows), weight=norm.gamma.view(-1), eps=1e-24 / rows[2], rms=True, out=out.view(rows))
+    ops.norm_modulate(x.reshape(rows), weight=weight, eps=1e-24 / rows[2], rms=True, silu=silu, out=out.view(rows))
     return out
-
-
-def _pointwise(conv: Any, x: Tensor) -> Tensor:
-    return ops.linear(x, conv.weight.flatten(1), conv.bias)
-
-
-def _channels_last(convolve: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
-    return convolve(x.movedim(-1, 1), *arguments).movedim(1, -1)
 
 
 def _causal(conv: Any, x: Tensor, history: History, norm: nn.Module | None = None) -> Tensor:
@@ -61,36 +51,30 @@ def _causal(conv: Any, x: Tensor, history: History, norm: nn.Module | None = Non
     if norm is None:
         new.copy_(x)
     else:
-        silu_(_normed(norm, x, new))
+        _normed(norm, x, new)
     if not len(earlier):
         history[conv] = new
-        return _channels_last(F.conv2d, new, conv.weight[:, :, 2], conv.bias, 1, margin)
+        return channels_last(F.conv2d, new, conv.weight[:, :, 2], conv.bias, 1, margin)
     known = 0 if past is None else len(past)
     earlier[: 2 - known] = 0
     if past is not None:
         earlier[2 - known :] = past
     del past
     history[conv] = frames[-2:].clone()
-    return _channels_last(F.conv3d, frames[None], conv.weight, conv.bias, 1, (0, margin, margin))[0]
+    return channels_last(F.conv3d, frames[None], conv.weight, conv.bias, 1, (0, margin, margin))[0]
 
 
 def _residual(block: Any, x: Tensor, history: History) -> Tensor:
     y = _causal(block.conv2, _causal(block.conv1, x, history, block.norm1), history, block.norm2)
-    return y.add_(x if isinstance(block.conv_shortcut, nn.Identity) else _pointwise(block.conv_shortcut, x))
+    return y.add_(x if isinstance(block.conv_shortcut, nn.Identity) else pointwise(block.conv_shortcut, x))
 
 
 def _attention(block: Any, x: Tensor) -> Tensor:
-    """One head, as wide as the channels. That is for SDPA, whichever backend the DiT was given."""
-    q, k, v = _pointwise(block.to_qkv, _normed(block.norm, x, x.new_empty(x.shape))).flatten(1, 2)[:, None].chunk(3, -1)
-    return _pointwise(block.proj, F.scaled_dot_product_attention(q, k, v).reshape(x.shape)).add_(x)
+    qkv = pointwise(block.to_qkv, _normed(block.norm, x, x.new_empty(x.shape), silu=False))
+    return pointwise(block.proj, wide_attention(*qkv.chunk(3, -1))).add_(x)
 
 
 def _upsampled(block: Any, x: Tensor, history: History, first: bool) -> Tensor:
     if block.mode == "upsample3d" and not first:
         x = _causal(block.time_conv, x, history).unflatten(3, (2, -1)).movedim(3, 1).flatten(0, 1)
-    # Doubling each pixel and then a 3 x 3 kernel is one transposed 4 x 4 kernel, at 4/9 of the products.
-    conv = block.resample[1]
-    kernel = conv.weight.float().flip(2, 3).transpose(0, 1)
-    kernel = F.pad(kernel, (1, 0)) + F.pad(kernel, (0, 1))
-    kernel = F.pad(kernel, (0, 0, 1, 0)) + F.pad(kernel, (0, 0, 0, 1))
-    return _channels_last(F.conv_transpose2d, x, kernel.to(x.dtype, memory_format=torch.channels_last), conv.bias, 2, 1)
+    return upsampled(block.resample[1], x)

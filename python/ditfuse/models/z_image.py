@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, grid_rotation, joined, timestep_features
-from .layers import Linear, Mlp, Shapes, Split, Tokens, configured, silu_, swiglu_
+from .layers import Linear, Mlp, Shapes, configured, empty_like, silu_, swiglu_
+from .shortcuts import NO_SHORTCUTS, Shortcuts, Time
+from .tokens import Grid, Split, Tokens
 
 # Each segment is filled up to a multiple of this with a learnt token, which is attended to.
 SEGMENT_MULTIPLE = 32
@@ -57,6 +59,8 @@ class ZImageLayout(NamedTuple):
 
 
 class ZImageBlock(nn.Module):
+    compilable = ("_projected", "_finish")
+
     def __init__(self, config: ZImageConfig, modulated: bool = True) -> None:
         super().__init__()
         self.heads, self.eps, width = config.n_heads, config.norm_eps, config.dim
@@ -67,22 +71,35 @@ class ZImageBlock(nn.Module):
         self.attention_norm1, self.attention_norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
         self.ffn_norm1, self.ffn_norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
 
-    def forward(self, x: Tensor, time: Tensor | None, positions: Positions) -> Tensor:
+    def forward(self, x: Tensor, time: Time | None, positions: Positions) -> None:
         """x is [B, S, C] and is overwritten."""
-        scale = gate = ffn_scale = ffn_gate = None
-        if self.modulation is not None:
-            scale, gate, ffn_scale, ffn_gate = self.modulation(time).float().chunk(4, -1)
-            gate, ffn_gate = gate.tanh(), ffn_gate.tanh()
-        rms: dict[str, Any] = {"eps": self.eps, "rms": True}
-        y = ops.norm_modulate(x, scale, weight=self.attention_norm1.weight, **rms)
-        q, k, v = self.qkv(y).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *positions.rotation, eps=1e-5, out=(q, k))
-        y = self.out(positions.tokens.attention(q, k, v, out=y.view(q.shape)).flatten(2))
+        scale, *rest = [None] * 4 if time is None else time.then(self._table).now().unbind(1)
+        q, k, v = self._projected(x, scale, positions.rotation).unbind(2)
+        y = positions.tokens.attention(q, k, v, out=empty_like(q)).flatten(2)
         del q, k, v
-        ops.norm_modulate(y, weight=self.attention_norm2.weight, **rms, out=y)
-        ops.residual_norm_modulate(x, y, gate, ffn_scale, weight=self.ffn_norm1.weight, **rms, out=(y, x))
-        ops.norm_modulate(self.ffn(y), weight=self.ffn_norm2.weight, **rms, out=y)
-        return ops.gated_residual(x, y, ffn_gate, out=x)
+        self._finish(x, y, *rest)
+
+    def _table(self, time: Tensor) -> Tensor:
+        assert self.modulation is not None
+        table = self.modulation(time).float().unflatten(-1, (4, -1))
+        table[:, 1::2].tanh_()  # the gates
+        return table
+
+    def _projected(self, x: Tensor, scale: Tensor | None, rotation: Rotation) -> Tensor:
+        weight = self.attention_norm1.weight
+        y = ops.norm_modulate(x, scale, weight=weight, eps=self.eps, rms=True, out=self.qkv.fp8_input(x))
+        qkv = self.qkv(y).unflatten(-1, (3, self.heads, -1))
+        q, k, _ = qkv.unbind(2)
+        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *rotation, eps=1e-5, out=(q, k))
+        return qkv
+
+    def _finish(self, x: Tensor, y: Tensor, gate: Tensor | None, scale: Tensor | None, ffn_gate: Tensor | None) -> None:
+        rms: dict[str, Any] = {"eps": self.eps, "rms": True}
+        ops.norm_modulate(self.out(y), weight=self.attention_norm2.weight, **rms, out=y)
+        z = self.ffn.up.fp8_input(y) or y
+        ops.residual_norm_modulate(x, y, gate, scale, weight=self.ffn_norm1.weight, **rms, out=(z, x))
+        ops.norm_modulate(self.ffn(z), weight=self.ffn_norm2.weight, **rms, out=y)
+        ops.gated_residual(x, y, ffn_gate, out=x)
 
 
 class ZImageDiT(nn.Module):
@@ -139,11 +156,12 @@ class ZImageDiT(nn.Module):
         words, rows, columns = words + -words % SEGMENT_MULTIPLE, shape[2] // 2, shape[3] // 2
         filler = [0] * (-rows * columns % SEGMENT_MULTIPLE)
         image = joined((rotation([words + 1], range(rows), range(columns)), rotation(filler, [0], [0])))
-        caption, both = rotation(range(1, words + 1), [0], [0]), split(len(image[0]), words)
+        caption, grid = rotation(range(1, words + 1), [0], [0]), Grid(0, (1, rows, columns))
+        both = split(len(image[0]), words, grid=grid)
         shares = [(both.take(cos, 0), both.take(sin, 0)) for cos, sin in (image, caption)]
         # The caption is short and refined once, so every rank does the whole of it.
         return ZImageLayout(
-            Positions(split(len(image[0])), shares[0]),
+            Positions(split(len(image[0]), grid=grid), shares[0]),
             Positions(Tokens(words), caption),
             Positions(both, joined(shares)),
         )
@@ -152,25 +170,46 @@ class ZImageDiT(nn.Module):
         x = ops.norm_modulate(states, weight=self.caption_weight, eps=self.config.norm_eps, rms=True)
         x = _filled(self.caption_embedding(x), self.cap_pad_token)
         for block in self.context_refiner:
-            x = block(x, None, positions)
+            block(x, None, positions)
+        return x
+
+    def _embed_time(self, timesteps: Tensor) -> Tensor:
+        """The network counts time the other way, and so predicts the opposite of the velocity."""
+        time = self.time_embedding(timestep_features((1000 - timesteps) / 1000 * self.config.t_scale, 256))
+        return time.to(self.caption_weight.dtype)
+
+    def _head_scale(self, time: Tensor) -> Tensor:
+        return self.head_modulation(nn.functional.silu(time))
+
+    def _refined_image(self, patches: Tensor, time: Time, positions: Positions) -> Tensor:
+        x = self.image_embedding(patches).to(self.caption_weight.dtype)
+        x = positions.tokens.take(_filled(x, self.x_pad_token))
+        for block in self.noise_refiner:
+            block(x, time, positions)
         return x
 
     @torch.no_grad()
-    def forward(self, latents: Tensor, timestep: Tensor, caption: Caption, layout: ZImageLayout) -> Tensor:
+    def forward(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        caption: Caption,
+        layout: ZImageLayout,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
+    ) -> Tensor:
         """The velocity of fp32 latents [B, C, H, W] at timestep [B], which runs from 1,000 to 0."""
-        (batch, channels, height, width), tokens, dtype = latents.shape, layout.both.tokens, caption.states.dtype
+        (batch, channels, height, width), tokens = latents.shape, layout.both.tokens
         if caption.refined is None:
             caption.refined = tokens.take(self._refined(caption.states, layout.caption))
-        # The network counts time the other way, and so predicts the opposite of the velocity.
-        time = self.time_embedding(timestep_features((1000 - timestep) / 1000 * self.config.t_scale, 256)).to(dtype)
+        time = shortcuts.time(timestep, self._embed_time, self)
         grid = latents.view(batch, channels, height // 2, 2, width // 2, 2).permute(0, 2, 4, 3, 5, 1)
-        image = tokens.take(_filled(self.image_embedding(grid.flatten(3).flatten(1, 2)).to(dtype), self.x_pad_token))
-        for block in self.noise_refiner:
-            image = block(image, time, layout.image)
+        # The caption's length moves the whole image along one axis, which only filler tokens can tell.
+        offset = tokens.lengths[1] if tokens.lengths[0] > height * width // 4 else None
+        image = shortcuts.shared(lambda: self._refined_image(grid.flatten(3).flatten(1, 2), time, layout.image), offset)
         x = torch.cat((image, caption.refined), 1)
-        for block in self.layers:
-            x = block(x, time, layout.both)
-        x = ops.norm_modulate(x[:, : image.shape[1]], self.head_modulation(nn.functional.silu(time)), out=image)
+        pixels = x[:, : image.shape[1]]
+        shortcuts.blocks(lambda layer: self.layers[layer](x, time, layout.both), len(self.layers), pixels)
+        x = ops.norm_modulate(pixels, time.then(self._head_scale).now(), out=image)
         x = tokens.gather(self.proj_out(x), tokens.lengths[0])[:, : height * width // 4]
         return -x.reshape(grid.shape).permute(0, 5, 1, 3, 2, 4).reshape(latents.shape).float()
 

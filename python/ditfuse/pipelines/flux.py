@@ -51,11 +51,16 @@ class FluxPipeline(PicturePipeline):
         return (options.true_cfg_scale or 1) > 1
 
     def encode(self, prompt: str) -> tuple[Tensor, Tensor]:
-        (clip, t5), limit = self.use(self.clip, self.t5), self.clip.outline.config.max_position_embeddings
+        limit = self.clip.outline.config.max_position_embeddings
         # CLIP gives only a summary, and prompts pass its 77 tokens all the time.
         short, _ = parts.tokenized(self.tokenizers[0], prompt, limit, self.device, None, padding="max_length")
         ids, _ = parts.tokenized(self.tokenizers[1], prompt, TEXT_ROWS, self.device, "FLUX.1", padding="max_length")
-        return t5(ids).last_hidden_state.to(self.dit.dtype), clip(short).pooler_output
+
+        def run_encoders() -> tuple[Tensor, Tensor]:
+            clip, t5 = self.use(self.clip, self.t5)
+            return t5(ids).last_hidden_state.to(self.dit.dtype), clip(short).pooler_output
+
+        return self.recalled(prompt, run_encoders)
 
     def text(self, encoded: tuple[Tensor, Tensor], options: SamplingOptions) -> JointText:
         return JointText(*encoded, guidance=torch.full((1,), float(options.guidance_scale), device=self.device))
@@ -103,7 +108,10 @@ class Flux2Pipeline(PicturePipeline):
             text = self.tokenizer.apply_chat_template(messages, tokenize=False)
         options = {"padding": "max_length", "add_special_tokens": self._klein}
         ids, mask = parts.tokenized(self.tokenizer, text, TEXT_ROWS, self.device, self.model_id, **options)
-        return parts.hidden_states(self.use(self.text_encoder)[0], ids, mask, self._layers).to(self.dit.dtype)
+        states = self.recalled(
+            prompt, lambda: parts.hidden_states(self.use(self.text_encoder)[0], ids, mask, self._layers)
+        )
+        return states.to(self.dit.dtype)
 
     def text(self, encoded: Tensor, options: SamplingOptions) -> JointText:
         guidance = torch.full((1,), float(options.guidance_scale), device=self.device)

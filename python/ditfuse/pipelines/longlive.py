@@ -20,11 +20,13 @@ from ..io.tensors import read_metadata
 from ..models import nvfp4
 from ..models.key_cache import KeyCache, QuantisedKeyCache, Window
 from ..models.wan import WanLayout, WanText
-from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated, noise
+from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated
 from ..runtime.family import Conditions, Sampled, Sampler
 from ..runtime.options import MAX_FRAMES, EngineOptions, SamplingOptions, nonblank, parse_value
 from ..runtime.output import Output
+from ..runtime.passes import Pass, Passes
 from ..runtime.request import Request
+from ..runtime.schedulers import noise
 from . import shots
 from .wan import CHINESE_NEGATIVE_PROMPT, WanParts, build_dit, padded_text
 
@@ -217,23 +219,21 @@ class _Video:
         pipeline, options, apart = self._pipeline, self._options, self._image is not None and not clean
         dit, device, shape = pipeline.dit.outline, pipeline.device, pipeline.latent_shape(options)
         shape, relative = (*shape[:2], len(self._positions), *shape[3:]), None
-        layout = dit.layout(shape, device, pipeline.ranks.split(bool(self._negative)), apart, self._positions)
+        # The clean pass must store every layer's keys, so it skips nothing.
+        exact = dataclasses.replace(options, step_cache=None)
+        passes = Passes(pipeline, exact if clean else options, [pipeline.dit], bool(self._negative))
+        layout = dit.layout(shape, device, passes.split, apart, self._positions)
         if options.use_relative_rope:
             places = {slot: place * options.t_scale for place, slot in enumerate(self.window.order)}
             slots = sorted(places), self.window.block
             relative = tuple(dit.rotation([places[slot] for slot in some], shape, device) for some in slots)
 
-        def branch(text: WanText, own: WanLayout) -> Predictor:
-            def predict(latents: Tensor, timestep: float) -> Tensor:
-                timesteps = torch.full((1, 1 + apart), timestep, device=device)
-                timesteps[:, :-1] = 0
-                return pipeline.use(pipeline.dit)[0](self.with_image(latents), timesteps, text, own)
-
-            return predict
+        def branch(text: WanText, own: WanLayout) -> Pass:
+            return lambda dits, x, timestep, shortcuts: dits[0](self.with_image(x), timestep, text, own, shortcuts)
 
         branches = []
         for text, cache in zip((self._text, *self._negative), self._caches, strict=True):
             cache.relative, cache.stores_through = relative, len(dit.blocks) - 1 if clean else None
             branches.append(branch(text, layout._replace(cache=cache)))
         combine = functools.partial(extrapolated, scale=options.guidance_scale)
-        return pipeline.ranks.guided(branches[0], branches[1] if self._negative else None, combine)
+        return passes.predictor(branches[0], branches[1] if self._negative else None, combine)

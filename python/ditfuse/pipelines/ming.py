@@ -43,7 +43,7 @@ class MingPipeline(ZImageParts):
         # The encoders compare their own widths with this one when they are added.
         self.add_z_image_parts(checkpoint.config("transformer").get("cap_feat_dim", 2560))
         self.choose_model(DEFAULTS, "Ming-flash-omni-2.0")
-        self._remembered: dict[str, Tensor] = {}
+        self.recent.capacity = REMEMBERED
         if engine.tokenizer_path:
             self.tokenizer = PromptTokenizer(Folder(engine.tokenizer_path), self.thinker_config)
 
@@ -102,18 +102,15 @@ class MingPipeline(ZImageParts):
 
     def encode(self, prompt: str) -> Tensor:
         """fp32 [256, width] on the CPU, or [512, width] for a prompt that quotes text to draw."""
-        return self._encoded([prompt])[prompt]
+        return self.recent.encodings([prompt], self._conditions)[prompt]
 
-    def _encoded(self, prompts: list[str]) -> dict[str, Tensor]:
-        new = {prompt: self.tokenizer.ids(prompt) for prompt in prompts if prompt not in self._remembered}
-        known = self._remembered | dict(zip(new, self.encoders.conditions(new), strict=True))
-        if not all(known[prompt].isfinite().all() for prompt in new):
+    def _conditions(self, prompts: list[str]) -> list[Tensor]:
+        conditions = list(self.encoders.conditions({prompt: self.tokenizer.ids(prompt) for prompt in prompts}))
+        if not all(condition.isfinite().all() for condition in conditions):
             raise RunError(
                 "a prompt's condition is not finite: a weight is damaged, or --text-encoder-precisions is too narrow"
             )
-        wanted = {prompt: known.pop(prompt) for prompt in prompts}
-        self._remembered = dict([*known.items(), *wanted.items()][-REMEMBERED:])
-        return wanted
+        return conditions
 
     def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Tensor]:
         # The only empty one is the negative prompt, whose zeros take their shape from each prompt's rows.
@@ -121,7 +118,7 @@ class MingPipeline(ZImageParts):
         if options.condition_path:
             found = dict(zip(texts, map(self._supplied(options.condition_path).read, texts), strict=True))
         else:
-            found = self._encoded(texts)
+            found = self.recent.encodings(texts, self._conditions)
         if options.save_condition_path and found:
             condition_files.save(Path(options.save_condition_path), found, self.checkpoint.source)
         return [found[prompt] if prompt else torch.zeros(0) for prompt in prompts]

@@ -16,11 +16,14 @@ from ..io.checkpoint import Checkpoint
 from ..models.dac import DacConfig, DacDecoder
 from ..models.layers import configured
 from ..models.mova import Bridge, BridgeConfig, velocities
+from ..models.shortcuts import Shortcuts
 from ..models.wan import WanDiT
 from ..runtime.component import Component
-from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated, noise
+from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated
 from ..runtime.family import Conditions, Sampled, Sampler
 from ..runtime.options import EngineOptions, SamplingOptions, number, parse_value
+from ..runtime.passes import Pass, Passes
+from ..runtime.schedulers import noise
 from .wan import CHINESE_NEGATIVE_PROMPT, WanParts, build_dit, padded_text
 
 # The first part of Wan's, as far as "extra fingers".
@@ -127,26 +130,30 @@ class MovaPipeline(WanParts):
         return [part.view(shape) for part, shape in zip(both.split([*map(math.prod, shapes)]), shapes, strict=True)]
 
     def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        (shape, (_, _, steps)), video = self._shapes(options), self.dit.outline
-        own = video.layout(shape, self.device, self.ranks.split(conditions.negative is not None))
-        latent_fps = options.fps / self.strides[0]
-        layout = self.bridge.outline.layout(own, video.grid(shape), latent_fps, self.audio_dit.outline, steps)
+        experts = [self._expert_predictor(expert, conditions, options) for expert in self.experts]
         boundary = (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
+        return lambda both, timestep: experts[timestep < boundary](both, timestep)
 
-        def branch(states: Tensor) -> Predictor:
-            texts: dict[Component, Any] = {tower: padded_text(states) for tower in (*self.experts, self.audio_dit)}
+    def _expert_predictor(self, expert: Component, conditions: Conditions, options: SamplingOptions) -> Predictor:
+        (shape, (_, _, steps)), video, image = self._shapes(options), expert.outline, conditions.image
+        passes = Passes(self, options, [expert, self.audio_dit, self.bridge], conditions.negative is not None)
+        own, latent_fps = video.layout(shape, self.device, passes.split), options.fps / self.strides[0]
+        layout = self.bridge.outline.layout(own, video.grid(shape), latent_fps, self.audio_dit.outline, steps)
 
-            def predict(both: Tensor, timestep: float) -> Tensor:
-                towers, (z, a) = (self.experts[timestep < boundary], self.audio_dit), self._apart(both, options)
-                latents, times = (torch.cat((z, conditions.image), 1), a), [both.new_full((1,), timestep)] * 2  # type: ignore[arg-type]
-                pair = velocities(self.use(*towers, self.bridge), latents, times, [texts[t] for t in towers], layout)
+        def branch(states: Tensor) -> Pass:
+            texts = [padded_text(states) for _ in range(2)]
+
+            def predict(networks: list[Any], both: Tensor, timestep: Tensor, shortcuts: Shortcuts) -> Tensor:
+                assert image is not None
+                z, a = self._apart(both, options)
+                pair = velocities(networks, (torch.cat((z, image), 1), a), [timestep] * 2, texts, layout, shortcuts)
                 return torch.cat([velocity.flatten() for velocity in pair])
 
             return predict
 
         negative = None if conditions.negative is None else branch(conditions.negative)
         combine = functools.partial(extrapolated, scale=options.guidance_scale)
-        return self.ranks.guided(branch(conditions.positive), negative, combine)
+        return passes.predictor(branch(conditions.positive), negative, combine)
 
     def sampler(self, conditions: Conditions, options: SamplingOptions) -> Sampler:
         predict = self.predictor(conditions, options)

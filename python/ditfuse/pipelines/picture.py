@@ -6,15 +6,16 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import DitfuseWarning, InputError
 from ..runtime import decoding
-from ..runtime.denoise import Predictor, extrapolated, make_scheduler, shift_for_size
+from ..runtime.denoise import Predictor, extrapolated
 from ..runtime.family import Conditions
 from ..runtime.options import SamplingOptions, label
+from ..runtime.passes import Pass, Passes
 from ..runtime.pipeline import Pipeline
+from ..runtime.schedulers import make_scheduler, shift_for_size
 
 
 def picture_defaults(steps: int, guidance: float, negative: str = "", side: int = 1024, **more: Any) -> SamplingOptions:
@@ -52,15 +53,15 @@ class PicturePipeline(Pipeline):
         return extrapolated(towards, away, options.guidance_scale)
 
     def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        shape, split = self.latent_shape(options), self.ranks.split(conditions.negative is not None)
+        shape, passes = self.latent_shape(options), Passes(self, options, [self.dit], conditions.negative is not None)
 
-        def branch(encoded: Any) -> Predictor:
+        def branch(encoded: Any) -> Pass:
             text = self.text(encoded, options)
-            layout = self.dit.outline.layout(shape, text.states.shape[1], self.device, split)
-            return lambda x, t: self.use(self.dit)[0](x, torch.full((1,), t, device=self.device), text, layout)
+            layout = self.dit.outline.layout(shape, text.states.shape[1], self.device, passes.split)
+            return lambda dits, latents, timestep, shortcuts: dits[0](latents, timestep, text, layout, shortcuts)
 
         negative = None if conditions.negative is None else branch(conditions.negative)
-        return self.ranks.guided(branch(conditions.positive), negative, lambda a, b: self.combine(a, b, options))
+        return passes.predictor(branch(conditions.positive), negative, lambda a, b: self.combine(a, b, options))
 
     def vae_input(self, latents: Tensor) -> Tensor:
         config = self.vae.outline.config

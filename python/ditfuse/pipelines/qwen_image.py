@@ -41,7 +41,8 @@ class QwenImagePipeline(PicturePipeline):
     def encode(self, prompt: str) -> Tensor:
         limit = PREAMBLE_TOKENS + TEXT_ROWS
         ids, mask = parts.tokenized(self.tokenizer, TEMPLATE.format(prompt), limit, self.device, self.model_id)
-        return parts.hidden_states(self.use(self.text_encoder)[0], ids, mask)[:, PREAMBLE_TOKENS:].to(self.dit.dtype)
+        states = self.recalled(prompt, lambda: parts.hidden_states(self.use(self.text_encoder)[0], ids, mask))
+        return states[:, PREAMBLE_TOKENS:].to(self.dit.dtype)
 
     def text(self, encoded: Tensor, options: SamplingOptions) -> JointText:
         return JointText(encoded)

@@ -19,10 +19,12 @@ from ..errors import DitfuseWarning, InputError, first_line
 from ..io.checkpoint import Checkpoint
 from ..models.wan import WanConfig, WanDiT, WanText
 from ..runtime.component import Component
-from ..runtime.denoise import Predictor, Renoising, extrapolated
+from ..runtime.denoise import Predictor, extrapolated
 from ..runtime.family import Conditions, Sampled
 from ..runtime.options import EngineOptions, SamplingOptions, number, parse_value
+from ..runtime.passes import Pass, Passes
 from ..runtime.pipeline import Pipeline
+from ..runtime.schedulers import Renoising
 from . import parts
 
 TEXT_ROWS = 512
@@ -88,7 +90,9 @@ class WanParts(Pipeline):
         ids, mask = parts.tokenized(self.tokenizer, text, TEXT_ROWS, self.device, "Wan")
         if self.model_id == "demo" and self.tokenizer.unk_token_id in ids[0].tolist():
             warnings.warn(f"the demo is an install check, and knows only these words: {DEMO_WORDS}", DitfuseWarning, 2)
-        return self.use(self.text_encoder)[0](ids, mask).last_hidden_state.to(self.dit.dtype)
+        return self.recalled(
+            prompt, lambda: self.use(self.text_encoder)[0](ids, mask).last_hidden_state.to(self.dit.dtype)
+        )
 
     def image_latents(self, picture: Image.Image, frames: int) -> Tensor:
         """Of a clip that is the picture and then grey."""
@@ -215,20 +219,16 @@ class WanPipeline(WanParts):
         self, expert: Component, scale: float, conditions: Conditions, options: SamplingOptions
     ) -> Predictor:
         pinned = conditions.image is not None and self._pins_first_frame
-        layout = expert.outline.layout(self.latent_shape(options), self.device, self.ranks.split(scale != 1), pinned)
+        guided = conditions.negative is not None and scale != 1
+        passes = Passes(self, options, [expert], guided)
+        layout = expert.outline.layout(self.latent_shape(options), self.device, passes.split, pinned)
 
-        def branch(states: Tensor) -> Predictor:
+        def branch(states: Any) -> Pass:
             text = padded_text(states, conditions.image and conditions.image[1])
+            return lambda dits, latents, timestep, shortcuts: dits[0](latents, timestep, text, layout, shortcuts)
 
-            def predict(latents: Tensor, timestep: float) -> Tensor:
-                timesteps = torch.full((1, 1 + pinned), timestep, device=self.device)
-                timesteps[:, :-1] = 0
-                return self.use(expert)[0](latents, timesteps, text, layout)
-
-            return predict
-
-        negative = branch(conditions.negative) if conditions.negative is not None and scale != 1 else None
-        return self.ranks.guided(branch(conditions.positive), negative, functools.partial(extrapolated, scale=scale))
+        negative = branch(conditions.negative) if guided else None
+        return passes.predictor(branch(conditions.positive), negative, functools.partial(extrapolated, scale=scale))
 
     def finished(self, latents: Tensor, conditions: Conditions) -> Sampled:
         if conditions.image is None or not self._pins_first_frame:

@@ -57,4 +57,6 @@ class ZImagePipeline(ZImageParts):
         """The reference drops its padding's rows, and a causal encoder's others do not depend on them."""
         text = parts.chat(self.tokenizer, prompt, thinking=True)
         ids, mask = parts.tokenized(self.tokenizer, text, TEXT_ROWS, self.device, self.model_id)
-        return parts.hidden_states(self.use(self.text_encoder)[0], ids, mask).to(self.dit.dtype)
+        return self.recalled(
+            prompt, lambda: parts.hidden_states(self.use(self.text_encoder)[0], ids, mask).to(self.dit.dtype)
+        )

@@ -9,12 +9,13 @@ import accelerate
 import torch
 from torch import nn
 
+from .. import ops
 from ..errors import InputError, first_line
 from ..io.checkpoint import Part
 from ..io.tensors import read_headers
 from ..io.weights import Contents, Delta, Weight
 from ..models.layers import Linear
-from .packed import PackedLinear, PackedWeight
+from .packed import Fp8Linear, Fp8Weight, PackedLinear, PackedWeight
 from .parallel import sharding
 from .placement import Streamer, Unit, blocks_of, buffer_of, look_up_in_file
 
@@ -41,7 +42,11 @@ class Component:
         self._contents: Contents | None = None
         self._units: list[Unit] = []
         self._streamer: Streamer | None = None
-        self._loaded = False
+        self._loaded, self._build = False, build
+        self.quantization: str | None = None
+        self._deltas: Mapping[str, list[Delta]] = {}
+        self.compiles = False
+        self.version = 0  # Rises whenever the weights change or move.
         # `outline` has the sizes and the config, and never any weights.
         self.outline: Any = self._built(build)
         self.module: Any = self._built(build)
@@ -75,11 +80,14 @@ class Component:
         for layer in self.module.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear
-        weights = [self._as_held(weight) for weight in self._read_contents(self.outline).match(self.outline)]
+            for method in getattr(layer, "compilable", ()) if self.compiles else ():
+                setattr(layer, method, torch.compile(getattr(type(layer), method).__get__(layer), fullgraph=True))
         self._blocks = dict(blocks_of(self.module))
+        weights = [self._as_held(weight) for weight in self._read_contents(self.outline).match(self.outline)]
         self._table: Any = _vocabulary(self.module) if self.role == "text_encoder" else None
         homes: dict[str, list[Weight]] = {home: [] for home in ("", "table", *self._blocks)}
         for weight in weights:
+            weight.deltas = self._deltas.get(weight.names[0], [])
             owners = {next((p for p in _prefixes(name) if p in self._blocks), "") for name in weight.names}
             is_table = self.module.get_submodule(weight.names[0].rpartition(".")[0]) is self._table
             homes["table" if is_table else owners.pop() if len(owners) == 1 else ""].append(weight)
@@ -96,10 +104,23 @@ class Component:
         weight.dtype = self.dtype
         # Other libraries' modules look at their layers' weights, and so need them widened.
         packable = isinstance(layer, Linear) and attribute == "weight" and self.role in ("dit", "expert")
-        if packable and any(piece.quantised for piece in weight.pieces):
+        # Modulation is left alone: every token depends on it, and its products are tiny.
+        in_block = any(prefix in self._blocks for prefix in _prefixes(path)) and "modulation" not in path
+        if packable and in_block and self.quantization:
+            layer.__class__, layer.stands_for = Fp8Linear, self.dtype
+            layer.multiplies_fp8 = ops.takes_fp8(weight.shape, self.dtype, self.device)
+            weight = Fp8Weight(weight.names, weight.shape, weight.pieces, weight.dtype)
+        elif packable and any(piece.quantised for piece in weight.pieces):
             layer.__class__ = PackedLinear
             layer.packed = weight = PackedWeight(weight.names, weight.shape, weight.pieces, weight.dtype)
         return weight
+
+    def set_quantization(self, quantization: str | None) -> None:
+        """A change frees its weights, and it must then be placed again."""
+        if quantization != self.quantization:
+            self.release()
+            self.module, self._units, self.quantization = self._built(self._build), [], quantization
+        self.verify()
 
     @property
     def sizes(self) -> tuple[int, int, list[int]]:
@@ -159,6 +180,7 @@ class Component:
         """Weights are always the checkpoint's plus these, so taking one away restores every bit."""
         self.verify()
         self.set_aside()
+        self._deltas, self.version = deltas, self.version + 1
         changed = {w for unit in self._units for w in unit.weights if w.deltas or w.names[0] in deltas}
         for weight in changed:
             weight.deltas = deltas.get(weight.names[0], [])
@@ -166,6 +188,7 @@ class Component:
         try:
             with _plain_tensors():
                 if self._loaded and self.placement.mode == "sharded":
+                    sharding.drop_prefetched(self.module)
                     sharding.read(
                         self.module, [w for u in self._units[2:] for w in u.weights if w in changed], self.device
                     )
@@ -193,7 +216,7 @@ class Component:
             units = self._units
         if self._loaded and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # A copy from its host memory may still be on its way.
-        self._streamer, self._loaded = None, False
+        self._streamer, self._loaded, self.version = None, False, self.version + 1
         for unit in units:
             unit.bind(None)
 

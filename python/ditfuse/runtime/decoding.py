@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RunError
-from ..models import wan_decoder
+from ..models import picture_decoder, wan_decoder
 
 # In pixels. A picture VAE normalises over its whole input, so it needs larger tiles to keep the colours even.
 _VIDEO_TILE, _PICTURE_TILE = 256, 512
@@ -52,8 +52,7 @@ class Decoder:
     def _pixels(self, vae: Any, latents: Tensor, corner: tuple[int, int], final: bool) -> Iterator[Tensor]:
         """[3, T, H, W] for each latent frame."""
         if not is_causal(vae):
-            z = latents if vae.post_quant_conv is None else vae.post_quant_conv(latents)
-            yield vae.decoder(z).transpose(0, 1)
+            yield picture_decoder.decode(vae, latents)
             return
         history = self._histories.pop(corner, {})
         for latent in latents[0].unbind(1) if latents.ndim == 5 else latents:

@@ -1,14 +1,14 @@
-"""The one denoising loop, and the schedulers that it follows."""
+"""The one denoising loop."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, first_line
+from ..errors import RunError
+from .schedulers import without_waiting
 
 # (latents, timestep) -> the model's prediction
 Predictor = Callable[[Tensor, float], Tensor]
@@ -16,65 +16,10 @@ Predictor = Callable[[Tensor, float], Tensor]
 StepCallback = Callable[[int, int, Tensor], None]
 
 
-def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None, mu: float | None = None) -> Any:
-    """A new one for each sample, because schedulers remember past steps.
-
-    The picture models give `mu`, the logarithm of the shift for their size, and space their sigmas evenly.
-    """
-    import diffusers
-
-    name = str(config.get("_class_name"))
-    kind = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
-    if kind is None:
-        raise InputError(f"the checkpoint's scheduler, {name}, is not one that diffusers has")
-    if flow_shift is not None:
-        key = "flow_shift" if config.get("use_flow_sigmas") else "shift"
-        if key not in inspect.signature(kind).parameters:
-            raise InputError(f"flow_shift (--flow-shift) has no effect on this checkpoint's {name}")
-        config = {**config, key: flow_shift} | ({"use_dynamic_shifting": False} if mu is not None else {})
-    try:
-        scheduler = kind.from_config(config)
-        with np.errstate(all="ignore"):
-            if mu is None:
-                scheduler.set_timesteps(steps, device="cpu")
-            else:
-                scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=mu, device="cpu")
-        scheduler.set_begin_index(0)
-    except Exception as error:  # Each scheduler has its own way to reject a config.
-        raise InputError(f"the checkpoint's {name} cannot be set up: {first_line(error)}") from None
-    if not scheduler.timesteps.isfinite().all():
-        raise InputError(f"the checkpoint's {name} has no schedule of {steps} step(s); use more")
-    return scheduler
-
-
-def shift_for_size(config: dict[str, Any], tokens: int) -> float:
-    """mu, on the line through the scheduler's two points."""
-    small, large = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-    return low + (high - low) * (tokens - small) / (large - small)
-
-
-class Renoising:
-    """The sampler of few-step (DMD) models: predict the clean sample, then add fresh noise for the next timestep."""
-
-    def __init__(self, timesteps: Sequence[float]) -> None:
-        self.config: dict[str, Any] = {}
-        self.timesteps, self._following = torch.tensor(timesteps, device="cpu"), iter([*timesteps[1:], 0.0])
-
-    def step(
-        self, velocity: Tensor, timestep: Tensor, latents: Tensor, generator: torch.Generator, return_dict: bool
-    ) -> tuple[Tensor]:
-        clean, sigma = latents - float(timestep) / 1000 * velocity, next(self._following) / 1000
-        return (clean.lerp(noise(latents.shape, generator, latents.device), sigma) if sigma else clean,)
-
-
-def noise(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
-
-
 def denoise(
     predict: Predictor, scheduler: Any, latents: Tensor, generator: torch.Generator, on_step: StepCallback
 ) -> Tensor:
+    scheduler = without_waiting(scheduler)
     seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     total = len(scheduler.timesteps)
     on_step(0, total, latents)
@@ -82,6 +27,29 @@ def denoise(
         latents = scheduler.step(predict(latents, float(timestep)), timestep, latents, return_dict=False, **seeded)[0]
         on_step(step, total, latents)
     return latents
+
+
+class FiniteWatch:
+    """Raises once the latents are not finite. On a GPU it looks a step behind, so that the queue never runs dry."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[int, Tensor, torch.cuda.Event | None]] = []
+
+    def see(self, done: int, total: int, latents: Tensor) -> None:
+        finite, arrival = latents.isfinite().all(), None
+        if latents.is_cuda:
+            finite = finite.to("cpu", non_blocking=True)
+            arrival = torch.cuda.current_stream(latents.device).record_event()
+        self._pending.append((done, finite, arrival))
+        while len(self._pending) > (arrival is not None and done < total):
+            step, finite, event = self._pending.pop(0)
+            if event is not None:
+                event.synchronize()
+            if not finite:
+                raise RunError(
+                    f"the latents stopped being finite at step {step} of {total}: "
+                    "a weight is damaged, or the precision is too narrow (fp16 overflows where bf16 does not)"
+                )
 
 
 def extrapolated(towards: Tensor, away: Tensor, scale: float) -> Tensor:

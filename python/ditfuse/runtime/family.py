@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
 from ..io.checkpoint import Checkpoint, Part
 from . import decoding, devices
 from .component import Builder, Component, Role
-from .denoise import Predictor, StepCallback, denoise, make_scheduler, noise
+from .denoise import Predictor, StepCallback, denoise
 from .options import EngineOptions, SamplingOptions
+from .parallel.degrees import Degrees
 from .parallel.ranks import Ranks
+from .recent import RecentPrompts
 from .request import SizeRules
+from .schedulers import make_scheduler, noise
 
 
 class Conditions(NamedTuple):
@@ -50,6 +54,7 @@ class Family(abc.ABC):
     size_rules: SizeRules
     extras: Collection[str] = ()  # the sampling options that it has, of those that not every model has
     engine_extras: Collection[str] = ()  # the same, of the engine options
+    degrees = Degrees()
     fp16_works = True
     ring_works = True
     streams_blocks = False  # It makes frames a block at a time, and they are worth keeping if it is interrupted.
@@ -59,6 +64,7 @@ class Family(abc.ABC):
         self.checkpoint, self.engine, self.device = checkpoint, engine, device
         self.components: list[Component] = []
         self.ranks = Ranks()
+        self.recent = RecentPrompts(16)  # An encoding has at most 15 MiB.
         self.scheduler_config = checkpoint.config("scheduler", "scheduler_config.json")
 
     def add(self, name: str, role: Role, build: Builder, part: Part | None = None) -> Component:
@@ -72,6 +78,7 @@ class Family(abc.ABC):
         }.get(role, engine.dit_precision)
         part = part or self.checkpoint.part(name, getattr(engine, f"{name}_path", None))
         self.components.append(Component(name, role, part, build, self.device, devices.DTYPES[precision]))
+        self.components[-1].compiles = engine.enable_torch_compile
         return self.components[-1]
 
     def use(self, *wanted: Component) -> list[Any]:
@@ -115,6 +122,10 @@ class Family(abc.ABC):
     def encode(self, prompt: str) -> Any:
         """One prompt's conditioning."""
 
+    def recalled(self, prompt: str, run_encoder: Callable[[], Any]) -> Any:
+        """On the CPU. Tokenising is left outside, so that its notes are given every time."""
+        return self.recent.encodings([prompt], lambda _: [tree_map_only(Tensor, Tensor.cpu, run_encoder())])[prompt]
+
     def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Any]:
         return [self.encode(prompt) for prompt in prompts]
 
@@ -136,6 +147,18 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
         """One step's guided prediction. Whatever it caches lasts as long as it does."""
+
+    def graph_obstacle(self, options: SamplingOptions) -> str | None:
+        """Why a step cannot be replayed as a CUDA graph."""
+        placements = {c.placement.mode for c in self.components if c.role in ("dit", "expert")}
+        obstacles = {
+            "a model that makes its frames in blocks": self.streams_blocks,
+            "several ranks": self.degrees.world > 1,
+            "layerwise offload": "layerwise" in placements or self.engine.dit_layerwise_offload,
+            "--step-cache": options.step_cache,
+            "--sparse-attention": options.sparse_attention,
+        }
+        return next((name for name, present in obstacles.items() if present), None)
 
     def finished(self, latents: Tensor, conditions: Conditions) -> Sampled:
         return Sampled(latents)
@@ -167,7 +190,8 @@ class Family(abc.ABC):
         tokens = self.token_count(options) // (self.ranks.degrees.ring * self.ranks.degrees.ulysses)
         pixels = options.width * options.height
         pixels = min(pixels, 512 * 512) if self.engine.vae_tiling else pixels
+        copies = 16 + 4 * bool(options.sparse_attention) + 5 * bool(options.step_cache)
         return {
-            "dit": 16 * tokens * self.dit.outline.width * self.dit.dtype.itemsize,
+            "dit": copies * tokens * self.dit.outline.width * self.dit.dtype.itemsize,
             "vae": decoding.decoding_bytes(self.vae.outline, pixels, options.num_frames, self.vae.dtype.itemsize),
         }

@@ -207,15 +207,35 @@ class ModelOptions:
         ),
         "for attention alone: those, or sdpa, cudnn, flash, aiter, or sage (lossy)",
     )
+    enable_torch_compile: bool = option(boolean, "torch.compile what each block does round its attention", False)
+    enable_breakable_cuda_graph: bool | None = option(boolean, "replay steps as a CUDA graph (default: small models)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApproximateOptions:
+    """Faster, with a different result (off by default; a request can set its own)"""
+
+    step_cache: float | None = option(
+        number(0, 100), "skip the other blocks while the first one's work has changed by less than this, such as 0.1"
+    )
+    enable_teacache: bool | None = option(boolean, "another way to ask for --step-cache 0.1")
+    sparse_attention: str | None = option(
+        choice("off", "tile", "topk", false="off"), "tile: nearby blocks; topk: those with the best pooled scores; off"
+    )
+    sparsity: float | None = option(number(0, 1), "the share of blocks that it masks (default 0.5)")
+    dense_steps: int | None = option(number(0, 1000, whole=True), "steps before it starts (default: a fifth)")
+    quantization: str | None = option(
+        choice("off", "fp8", false="off", none="off"), "fp8: the blocks' weights, and products if the GPU can; off"
+    )
 
 
 @dataclass(frozen=True)
-class EngineOptions(ParallelOptions, MemoryOptions, FileOptions, ModelOptions):
-    """Those that are fixed when a pipeline is loaded."""
+class EngineOptions(ApproximateOptions, ParallelOptions, MemoryOptions, FileOptions, ModelOptions):
+    """Those that are given when a pipeline is loaded."""
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingOptions(ApproximateOptions):
     """Sampling (defaults depend on the model)"""
 
     negative_prompt: str = option(text, "what guidance steers away from")

@@ -1,6 +1,7 @@
-"""Linear layers whose weights stay quantised in memory, and are widened for each product."""
+"""Linear layers whose weights are quantised in memory: as a file has them, or to fp8 on request."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,5 +51,45 @@ class PackedWeight(Weight):
 class PackedLinear(Linear):
     packed: PackedWeight
 
-    def forward(self, input: Tensor, out: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
         return ops.linear(input, self.packed.widened(self.weight), self.bias, out=out)
+
+
+@dataclass(eq=False)
+class Fp8Weight(Weight):
+    """Held as bytes: the values, and then each row's scale. LoRAs are merged before it is rounded."""
+
+    @property
+    def nbytes(self) -> int:
+        return _scales_start(self.shape) + 4 * self.shape[0]
+
+    def view(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def read_into(self, target: Tensor, device: torch.device) -> None:
+        exact = torch.empty(self.shape, dtype=torch.float32, device=device)
+        super().read_into(exact, device)
+        held, rounded = _as_fp8(target, self.shape, self.dtype), ops.Fp8.of(exact)
+        held.values.copy_(rounded.values)
+        held.scales.copy_(rounded.scales)
+
+
+def _scales_start(shape: Sequence[int]) -> int:
+    return -(-shape[0] * shape[1] // 256) * 256
+
+
+def _as_fp8(raw: Tensor, shape: Sequence[int], dtype: torch.dtype) -> ops.Fp8:
+    values = raw[: shape[0] * shape[1]].view(torch.float8_e4m3fn).view(shape)
+    return ops.Fp8(values, raw[_scales_start(shape) :].view(torch.float32)[:, None], dtype)
+
+
+class Fp8Linear(Linear):
+    stands_for: torch.dtype
+    multiplies_fp8: bool
+
+    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
+        weight = _as_fp8(self.weight, (self.out_features, self.in_features), self.stands_for)
+        return ops.linear(input, weight, self.bias, out=out)
+
+    def fp8_input(self, like: Tensor) -> ops.Fp8 | None:
+        return ops.Fp8.empty_like(like) if self.multiplies_fp8 else None

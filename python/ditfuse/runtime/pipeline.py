@@ -16,7 +16,7 @@ from .. import ops
 from .._version import __version__
 from ..errors import DitfuseWarning, InputError, RunError, first_line
 from ..io import media
-from . import devices, loras, memory
+from . import approximations, devices, graphs, loras, memory
 from .component import Component
 from .denoise import StepCallback
 from .family import Family
@@ -34,7 +34,6 @@ class Pipeline(Family):
     """One request runs at a time."""
 
     memory_plan = ""
-    degrees = parallel.Degrees()
     _team: Team | None = None
     _closed = _prepared = False
     _loras: tuple[Choice, ...] = ()
@@ -81,14 +80,26 @@ class Pipeline(Family):
         """Raise InputError for anything that would be refused later. Needs no weights."""
         listed = [prompts] if isinstance(prompts, str) else prompts
         checked = [parse_value("prompt", nonblank, prompt) for prompt in listed]
+        given = approximations.inherited(self.engine, given)
         options, picture = checked_options(self.defaults, given, self.model_id, self.extras, self.size_rules)
         options = self.settled(options, [name for name, value in given.items() if value is not None])
+        options = approximations.settled(options)
+        self._check_shortcuts(options)
         if options.num_frames > self.max_frames:
             raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {self.max_frames}")
         self.scheduler(options)
         if given.get("negative_prompt") and not self.is_guided(options):
             warnings.warn("the negative prompt has no effect while classifier-free guidance is off", DitfuseWarning, 2)
         return Request(checked, options, picture)
+
+    def _check_shortcuts(self, options: SamplingOptions) -> None:
+        engine = self.engine
+        if options.sparse_attention and self.streams_blocks:
+            raise InputError(f"--sparse-attention is not supported by {self.model_id}; narrow its --local-attn-size")
+        if options.sparse_attention and engine.attention_backend in ops.LIBRARY_BACKENDS:
+            raise InputError(f"--sparse-attention needs ditfuse's kernels; {engine.attention_backend} skips no blocks")
+        if engine.enable_breakable_cuda_graph and (obstacle := self.graph_obstacle(options)):
+            raise InputError(f"--enable-breakable-cuda-graph cannot go with {obstacle}")
 
     def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
         settings: dict[str, Any] = {}
@@ -120,12 +131,22 @@ class Pipeline(Family):
             if not launched():
                 devices.check_gpu_count(engine.device, self.degrees.world)
         parallel.shard_layout(engine, self.degrees.world)
+        if engine.enable_breakable_cuda_graph and not graphs.can_capture(self.device):
+            raise InputError(f"--enable-breakable-cuda-graph needs a GPU, and the device is {self.device}")
+        self._check_shortcuts(self._usual_options())
+
+    def _usual_options(self) -> SamplingOptions:
+        """The model's defaults with this pipeline's approximations."""
+        given = approximations.inherited(self.engine, {}) | {"enable_teacache": None}  # Each request notes that one.
+        return approximations.settled(updated(self.defaults, given))
 
     def prepare(self, request: Request | None = None, on_plan: Callable[[str], None] | None = None) -> None:
         """Check every file, plan the memory for `request` or a default one, and load what stays loaded."""
         engine = self.engine
         with self.running("loading"):
             for component in self._needed(request):
+                if component.role in ("dit", "expert"):
+                    component.set_quantization((request.options if request else self._usual_options()).quantization)
                 component.verify()
             chosen = loras.choices(engine.lora_path, engine.lora_scale, engine.lora_target, engine.lora_alpha)
             deltas = self._deltas(chosen)
@@ -150,14 +171,18 @@ class Pipeline(Family):
         return announce
 
     def _load(self, request: Request | None, announce: Callable[[str], None]) -> None:
-        engine, samples = self.engine, request is None or request.latents is None
+        engine = self.engine
         if self.degrees.world > 1:
             shards = parallel.shard_layout(engine, self.degrees.world)
             self.ranks = MeshRanks(self.degrees, shards, self.device, engine.dist_timeout)
         # A backend that was named but cannot run here should say so now.
         probe = torch.ones(1, 1, 1, 64, dtype=self.dit.dtype, device=self.device)
         ops.attention(*ops.qk_norm(probe, probe, None, None), probe)
-        ranks, activations = self.ranks, self.activation_bytes(request.options if request else self.defaults)
+        self._place(request, announce)
+
+    def _place(self, request: Request | None, announce: Callable[[str], None]) -> None:
+        engine, ranks, samples = self.engine, self.ranks, request is None or request.latents is None
+        activations = self.activation_bytes(request.options if request else self._usual_options())
         runs_here = {"dit": True, "expert": True, "vae": ranks.leads_replica}
         ours = [c for c in self._needed(request) if runs_here.get(c.role, ranks.rank == 0)]
 
@@ -168,6 +193,26 @@ class Pipeline(Family):
         announce(ranks.share(plan)[0])  # Every rank looks at the free memory before any takes some.
         for component in ours:
             component.stage()
+
+    def quantize_for(self, request: Request) -> None:
+        """If it wants the weights in another form than they have, plan the memory anew and load them again."""
+        wanted, previous = request.options.quantization, self.dit.quantization
+        dits = [component for component in self.components if component.role in ("dit", "expert")]
+
+        def change_to(quantization: str | None, request: Request | None) -> None:
+            for component in self.components:
+                component.release()
+            for component in dits:
+                component.set_quantization(quantization)
+            gc.collect()
+            self._place(request, self._announcing(None))
+
+        if any(component.quantization != wanted for component in dits):
+            try:
+                change_to(wanted, request)
+            except InputError:  # It does not fit.
+                change_to(previous, None)
+                raise
 
     @property
     def loras(self) -> tuple[Choice, ...]:
@@ -205,7 +250,7 @@ class Pipeline(Family):
         return self._team.run(request, on_step) if self._team else Runner(self, request, on_step).chunks()
 
     def settings(self, prompt: str, options: SamplingOptions) -> dict[str, Any]:
-        sampling = {**vars(options), **vars(self.engine)}
+        sampling = {**vars(self.engine), **vars(options)}
         for name in ("num_outputs_per_prompt", "lora_path", "lora_scale", "lora_target", "lora_alpha"):
             del sampling[name]
         config = self.scheduler(options).config
@@ -242,7 +287,7 @@ class Pipeline(Family):
         backends = ops.use_backend(self.engine.kernel_backend, attention=attention)
         try:
             with torch.no_grad(), torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):  # noqa: SIM117
-                with exact, backends:
+                with exact, backends, _many_shapes() if self.engine.enable_torch_compile else contextlib.nullcontext():
                     yield
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, RunError) or not devices.is_out_of_memory(error):
@@ -269,3 +314,8 @@ class Pipeline(Family):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _many_shapes() -> contextlib.AbstractContextManager:
+    """Every block, size and dtype shares one function's compiled versions, and torch raises at the ninth."""
+    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..errors import InputError
 from ..io import pictures
-from .options import MAX_SIDE, SamplingOptions, label, option_names, updated
+from .options import MAX_SIDE, ApproximateOptions, SamplingOptions, label, option_names, updated
 
 # Every model has these. It names any others that it has.
 _COMMON = "negative_prompt height width num_frames fps num_inference_steps guidance_scale flow_shift seed"
@@ -43,7 +43,12 @@ def checked_options(
     options, picture = updated(defaults, given), None
     for name in option_names(SamplingOptions):
         asked = given.get(name) is not None and (name != "cfg_normalization" or options.cfg_normalization)
-        if asked and name not in (*_COMMON.split(), "num_outputs_per_prompt", *extras):
+        if asked and name not in (
+            *_COMMON.split(),
+            "num_outputs_per_prompt",
+            *option_names(ApproximateOptions),
+            *extras,
+        ):
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
     if options.image_path is not None:
         picture = pictures.load(options.image_path)

@@ -1,5 +1,6 @@
 """Takes one checked request through encoding, denoising and decoding. With several ranks, each runs this."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,10 +12,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..errors import DecodingError, DitfuseWarning, InputError, RunError, first_line
+from .. import ops
+from ..errors import DecodingError, DitfuseWarning, InputError, first_line
 from . import devices
 from .decoding import Decoder
-from .denoise import StepCallback
+from .denoise import FiniteWatch, StepCallback
 from .family import Conditions, Sampled
 from .output import Output
 from .request import Request
@@ -29,6 +31,7 @@ class Runner:
         self._pipeline, self._request, self._on_step = pipeline, request, on_step
         self._ranks, self._options, self._device = pipeline.ranks, request.options, pipeline.device
         self._timings: dict[str, float] = {}
+        self._watch = FiniteWatch()
 
     def chunks(self) -> Generator[Output, None, None]:
         self._trace = Trace(self._request.trace, self._ranks.rank, self._ranks.degrees.world)
@@ -44,7 +47,9 @@ class Runner:
 
     def _stage(self, stage: str, work: Callable[[], Any]) -> Any:
         """Modes such as no_grad must not outlast a yield, so each stretch of work enters them anew."""
-        with self._pipeline.running(stage), devices.timed(self._timings, stage, self._device):
+        # Each block of a DiT repeats the same sizes. A VAE's vary, so keeping its memory would raise the peak.
+        memory = ops.reusing_buffers() if stage == "denoising" else contextlib.nullcontext()
+        with self._pipeline.running(stage), devices.timed(self._timings, stage, self._device), memory:
             return work()
 
     def _encode(self) -> tuple[dict[str, Any], Any]:
@@ -64,6 +69,8 @@ class Runner:
         pipeline, options, ranks, prompts = self._pipeline, self._options, self._ranks, self._request.prompts
         if len(set(ranks.share(lambda: repr((prompts, options))))) > 1:
             raise InputError("every rank must be given the same prompts and options")
+        with pipeline.running("loading"):
+            pipeline.quantize_for(self._request)
         encoded, image = ranks.from_first(self._encode)
         negative = encoded[options.negative_prompt] if pipeline.is_guided(options) else None
         seeds, replicas = range(options.seed, options.seed + options.num_outputs_per_prompt), ranks.degrees.dp
@@ -85,11 +92,7 @@ class Runner:
 
     def _after_step(self, done: int, total: int, latents: Tensor) -> None:
         def look() -> None:
-            if not latents.isfinite().all():
-                raise RunError(
-                    f"the latents stopped being finite at step {done} of {total}: "
-                    "a weight is damaged, or the precision is too narrow (fp16 overflows where bf16 does not)"
-                )
+            self._watch.see(done, total, latents)
             self._trace.on_step(done, total)
             if self._on_step:
                 self._on_step(done, total, latents)

@@ -1,4 +1,4 @@
-"""Options that SGLang Diffusion has, or that ditfuse reserves, and that have no effect here: refused by name."""
+"""Options that SGLang Diffusion has, and that have no effect here: refused by name."""
 
 # reason: "name name=value ...", where a value is one that asks for what ditfuse does anyway.
 _BY_REASON = {
@@ -13,13 +13,11 @@ _BY_REASON = {
         lora_nickname=default lora_merge_mode=auto|merge lora_weight_name""",
     "give each shot's length with --shot-durations": "chunks_per_shot=0",
     "guidance follows the reference pipeline": "guidance_rescale=0 cfg_gate_step",
-    "ditfuse keeps the model's maths and precision, and may only round differently": """
-        quality=lossless enable_teacache=false cache_dit_config enable_cache_dit=false cache_dit_params
-        enable_spectrum=false step_cache sparse_attention mask_strategy_file_path quantization
-        quantization_ignored_layers vae_decoder=full""",
-    "the model runs eagerly, with no warm-up pass": """
-        enable_torch_compile=false regional_compile=false enable_breakable_cuda_graph=false warmup=false
-        warmup_mode=off warmup_steps warmup_resolutions""",
+    "the approximations are step_cache (--step-cache), sparse_attention (--sparse-attention) and fp8": """
+        quality=lossless cache_dit_config enable_cache_dit=false cache_dit_params enable_spectrum=false
+        mask_strategy_file_path quantization_ignored_layers vae_decoder=full""",
+    "--enable-torch-compile always compiles block by block": "regional_compile=false|true",
+    "there is no warm-up pass": "warmup=false warmup_mode=off warmup_steps warmup_resolutions",
     "choose with --attention-backend": """
         attention_backend_config diffusers_attention_backend component_attention_backends
         enable_attention_backend_autotune=false""",

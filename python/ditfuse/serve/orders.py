@@ -18,6 +18,7 @@ from .options import ServeOptions
 
 # All that is passed on to the pipeline. Other sampling options name files, so a new one stays out until it is listed.
 COMMON = ("negative_prompt", "width", "height", "num_inference_steps", "guidance_scale", "flow_shift", "seed")
+APPROXIMATE = ("step_cache", "enable_teacache", "sparse_attention", "sparsity", "dense_steps", "quantization")
 TIMING = ("num_frames", "fps")
 EXTRAS = (
     "guidance_scale_2",
@@ -34,7 +35,19 @@ _FIXED = {
     "stream": choice("false"),
     "user": text,
 }
-_SHARED = ("prompt", "model", "size", "n", "output_quality", "output_compression", UPLOAD, *COMMON, *EXTRAS, *_FIXED)
+_SHARED: tuple[str, ...] = (
+    "prompt",
+    "model",
+    "size",
+    "n",
+    "output_quality",
+    "output_compression",
+    UPLOAD,
+    *COMMON,
+    *EXTRAS,
+    *_FIXED,
+)
+_SHARED += APPROXIMATE
 _KNOWN = {"video": (*_SHARED, *TIMING, "seconds"), "image": (*_SHARED, "response_format", "output_format")}
 _RIVALS = (("size", "width"), ("size", "height"), ("seconds", "num_frames"), ("output_quality", "output_compression"))
 _BOUNDED = (
@@ -101,7 +114,7 @@ class Orders:
         quality = read("output_compression", number(0, 100, whole=True), named_quality)
         inline = read("response_format", choice("url", "b64_json")) == "b64_json"
 
-        sampling = {name: fields[name] for name in (*COMMON, *TIMING, *EXTRAS) if name in fields}
+        sampling = {name: fields[name] for name in (*COMMON, *TIMING, *EXTRAS, *APPROXIMATE) if name in fields}
         sampling |= read("size", _size, {}) | ({"num_frames": 1} if kind == "image" else {})
         parsed = updated(self._pipeline.defaults, sampling)
         self._check_limits(parsed, sampling)

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...errors import InputError, RunError, first_line
-from ...models.layers import Split, Tokens
-from ..denoise import Predictor
+from ...models.tokens import Split, Tokens
 from .degrees import Degrees
 from .sequence import Axis, SharedTokens, all_gathered
 
@@ -38,14 +37,13 @@ class Ranks:
         """Done by rank 0 alone."""
         return self.share(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
 
-    def split(self, guided: bool) -> Split:
-        """How one branch's tokens are spread."""
+    def split(self, guided: bool, ring: bool = True) -> Split:
+        """How one branch's tokens are spread. Without a `ring`, its ranks join the Ulysses group."""
         return Tokens
 
-    def guided(self, positive: Predictor, negative: Predictor | None, combine: Combine) -> Predictor:
-        if negative is None:
-            return positive
-        return lambda latents, timestep: combine(positive(latents, timestep), negative(latents, timestep))
+    def both_branches(self, run: Callable[[int], Tensor]) -> list[Tensor]:
+        """The predictions of guidance's branches 0 and 1."""
+        return [run(0), run(1)]
 
     def close(self) -> None:
         """Free what connects the ranks."""
@@ -118,17 +116,17 @@ class MeshRanks(Ranks):
         while self._made and dist.is_initialized():
             dist.destroy_process_group(self._made.popitem()[1])
 
-    def split(self, guided: bool) -> Split:
+    def split(self, guided: bool, ring: bool = True) -> Split:
         # With no guidance to share, those ranks share the tokens instead.
         ulysses = "ulysses" if guided else "cfg ulysses"
         axes = self._axes["ring " + ulysses], self._axes[ulysses], self._axes["ring"]
+        axes = axes if ring else (axes[0], axes[0], Axis(None, 1, 0))
         return functools.partial(SharedTokens, *axes) if axes[0].size > 1 else Tokens
 
-    def guided(self, positive: Predictor, negative: Predictor | None, combine: Combine) -> Predictor:
-        if negative is None or self.degrees.cfg == 1:
-            return super().guided(positive, negative, combine)
-        ours = (positive, negative)[self._axes["cfg"].rank]
-        return lambda latents, timestep: combine(*all_gathered(ours(latents, timestep), self._axes["cfg"]))
+    def both_branches(self, run: Callable[[int], Tensor]) -> list[Tensor]:
+        if self.degrees.cfg == 1:
+            return super().both_branches(run)
+        return all_gathered(run(self._axes["cfg"].rank), self._axes["cfg"])
 
 
 def _portable(error: BaseException, rank: int) -> Exception:

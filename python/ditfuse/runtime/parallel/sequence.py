@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import ops
-from ...models.layers import Tokens
+from ...models.tokens import Grid, Tokens
 
 
 class Axis(NamedTuple):
@@ -38,12 +38,18 @@ class SharedTokens(Tokens):
 
     holds_all = False
 
-    def __init__(self, everyone: Axis, ulysses: Axis, ring: Axis, *lengths: int) -> None:
-        super().__init__(*lengths)
+    def __init__(self, everyone: Axis, ulysses: Axis, ring: Axis, *lengths: int, grid: Grid | None = None) -> None:
+        super().__init__(*lengths, grid=grid)
         self.everyone, self.ulysses, self.ring = everyone, ulysses, ring
         held = [sum(counts) for counts in zip(*(shares(length, everyone.size) for length in lengths), strict=True)]
         groups = [held[start : start + ulysses.size] for start in range(0, len(held), ulysses.size)]
         self._ulysses_tokens, self._ring_tokens = groups[ring.rank], [sum(group) for group in groups]
+
+    def order(self) -> Tensor:
+        parts = [
+            segment.split(shares(len(segment), self.everyone.size)) for segment in super().order().split(self.lengths)
+        ]
+        return torch.cat([share for held in zip(*parts, strict=True) for share in held])
 
     def take(self, segment: Tensor, dim: int = 1) -> Tensor:
         return segment.split(shares(segment.shape[dim], self.everyone.size), dim)[self.everyone.rank].contiguous()
@@ -58,7 +64,7 @@ class SharedTokens(Tokens):
             return out.copy_(self._around_the_ring(q, k, v))
         q, k, v = self.to_heads(q, k, v)
         if q.shape[2]:  # With more ranks than heads, some have none.
-            q = self._around_the_ring(q, k, v) if self.ring.size > 1 else ops.attention(q, k, v, out=q)
+            q = self._around_the_ring(q, k, v) if self.ring.size > 1 else self.attend(q, k, v, out=q)
         return self.to_tokens(q, out)
 
     def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

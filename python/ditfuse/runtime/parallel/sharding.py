@@ -44,6 +44,13 @@ def read(module: nn.Module, weights: Iterable[Weight], device: torch.device) -> 
         local.copy_(whole[rows * mesh.get_local_rank(mesh.ndim - 1) :][: len(local)])
 
 
+def drop_prefetched(module: Any) -> None:
+    """A block that was fetched ahead and then skipped would otherwise run with its weights as they were."""
+    for block in module.shards:
+        block.unshard()
+        block.reshard()
+
+
 def free(module: Any) -> None:
     for block in module.shards:
         block.reshard()

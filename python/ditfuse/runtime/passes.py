@@ -1,0 +1,131 @@
+"""From a family's passes of its DiT to one step's guided prediction, by every shortcut that the request allows."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..models.shortcuts import NO_SHORTCUTS, Layer, Shortcuts, Time
+from ..models.tokens import Grid, Tokens
+from . import graphs
+from .component import Component
+from .denoise import Predictor
+from .options import SamplingOptions
+from .parallel.ranks import Combine
+from .sparse import SparseAttention
+from .step_cache import StepCache
+
+if TYPE_CHECKING:
+    from .family import Family
+
+# (the networks, latents, the timestep as [1] on their device, shortcuts) -> one branch's prediction
+Pass = Callable[[list[Any], Tensor, Tensor, Shortcuts], Tensor]
+# Every step's modulation is held at once up to this many. For Qwen-Image, that is 0.4 GiB.
+MOST_TABLED_STEPS = 100
+# A block of fewer FLOP than this takes a large GPU less time than its launches take Python. An estimate.
+LAUNCH_BOUND_FLOP, FEWEST_REPLAYED_STEPS = 2e11, 8
+
+
+class Passes:
+    """Of the same networks, for one prompt. Whatever is remembered lasts as long as this does."""
+
+    def __init__(self, family: "Family", options: SamplingOptions, networks: Sequence[Component], guided: bool) -> None:
+        self._family, self._options, self._networks, ranks = family, options, networks, family.ranks
+        self._schedule = [float(timestep) for timestep in family.scheduler(options).timesteps]
+        self._timestep = math.inf
+        self._split = ranks.split(guided, ring=not options.sparse_attention)
+        self.cache = StepCache(options.step_cache, ranks) if options.step_cache else None
+        # With 0, for a first frame that is given.
+        tabled = sorted({0.0, *self._schedule}) if len(self._schedule) <= MOST_TABLED_STEPS else None
+        self.timesteps = None if tabled is None else torch.tensor(tabled).to(family.device)
+        self.times: dict[Hashable, tuple[Tensor, dict]] = {}
+        # Sharded weights need every rank to run the same blocks, and a causal model's branches fill their own caches.
+        shares = guided and ranks.degrees.cfg == 1 and ranks.shard_mesh is None and not family.streams_blocks
+        self.handed_over: list[tuple[Hashable, Tensor]] | None = [] if shares else None
+
+    def split(self, *lengths: int, grid: Grid | None = None) -> Tokens:
+        """For the model's layout."""
+        tokens, options = self._split(*lengths, grid=grid), self._options
+        if options.sparse_attention and grid:
+            sparse = SparseAttention(tokens, options.sparse_attention, options.sparsity or 0, self._family.device)
+            dense = self._schedule[: options.dense_steps]
+            tokens.attend = lambda *qkv, out: (ops.attention if self._timestep in dense else sparse)(*qkv, out=out)
+        return tokens
+
+    def predictor(self, positive: Pass, negative: Pass | None, combine: Combine) -> Predictor:
+        family, branches = self._family, (_Branch(self, 0), _Branch(self, 1))
+        last = min(filter(None, self._schedule), default=0)
+
+        def step(latents: Tensor, timestep: Tensor) -> Tensor:
+            modules = family.use(*self._networks)
+
+            def run(branch: int) -> Tensor:
+                shortcuts = branches[branch] if self._timestep in self._schedule else NO_SHORTCUTS
+                return (negative if negative and branch else positive)(modules, latents, timestep, shortcuts)
+
+            return run(0) if negative is None else combine(*family.ranks.both_branches(run))
+
+        replayed, versions = graphs.Replayed(step) if self._replays() else None, list[int]()
+
+        def predict(latents: Tensor, timestep: float) -> Tensor:
+            family.use(*self._networks)
+            new_sample, self._timestep = timestep >= self._timestep, timestep
+            if self.handed_over:  # from a step that was interrupted
+                self.handed_over.clear()
+            if self.cache:
+                if new_sample:
+                    self.cache.reset()
+                self.cache.begin_step(may_skip=timestep != last)
+            on_device = torch.full((1,), timestep, device=family.device)
+            if replayed is None or timestep not in self._schedule:
+                return step(latents, on_device)
+            if versions != (current := [network.version for network in self._networks]):
+                versions[:] = current
+                replayed.forget()
+            prediction = replayed(latents, on_device)
+            if timestep == last:  # Decoding needs the graph's memory.
+                replayed.forget()
+            return prediction
+
+        return predict
+
+    def _replays(self) -> bool:
+        family, options, wanted = self._family, self._options, self._family.engine.enable_breakable_cuda_graph
+        if wanted is False or not graphs.can_capture(family.device) or family.graph_obstacle(options):
+            return False
+        flop = 24 * family.token_count(options) * family.dit.outline.width**2
+        return wanted or (flop < LAUNCH_BOUND_FLOP and len(self._schedule) >= FEWEST_REPLAYED_STEPS)
+
+
+class _Branch(Shortcuts):
+    """Number 0 has the prompt, and runs first."""
+
+    def __init__(self, passes: Passes, number: int) -> None:
+        self._passes, self._number = passes, number
+
+    def time(self, timesteps: Tensor, embed: Layer, key: Hashable) -> Time:
+        if (table := self._passes.timesteps) is None:
+            return super().time(timesteps, embed, key)
+        if key not in self._passes.times:
+            self._passes.times[key] = embed(table), {}
+        rows, known = self._passes.times[key]
+        # The row is found on the device, so that a CUDA graph can do it too.
+        return Time(rows, (timesteps[..., None] - table).abs().argmin(-1), known)
+
+    def shared(self, work: Callable[[], Any], key: Hashable = None) -> Any:
+        if (handed_over := self._passes.handed_over) is None:
+            return work()
+        if self._number == 0:
+            result = work()
+            handed_over.append((key, result.clone()))
+            return result
+        their_key, result = handed_over.pop(0)
+        return result if key == their_key else work()
+
+    def blocks(self, run: Callable[[int], object], count: int, *streams: Tensor) -> None:
+        if self._passes.cache is None or count < 2:
+            return super().blocks(run, count, *streams)
+        self._passes.cache.blocks(self._number, run, count, streams)
