@@ -69,7 +69,7 @@ class CMakeBuild(build_ext):
         elif not shutil.which("cmake") or not configure(folder / "cpu"):
             obstacle = "no working C++ compiler, CMake or Python headers"
         if obstacle:
-            say("On the CPU, norm, modulate and RoPE will run in plain PyTorch, several times slower.")
+            say("On the CPU, the fused ops will run in plain PyTorch, several times slower.")
             return dict.fromkeys(("cpu", "gpu"), f"not built ({obstacle})")
         if not self.compile(folder / "cpu", "_cpu"):
             raise SystemExit(f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them.")

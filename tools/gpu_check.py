@@ -2,8 +2,9 @@
 
     python tools/gpu_check.py --output results
 
-Builds the kernels, runs the op tests on every backend, runs compute-sanitizer, benchmarks, and writes
-gpu_check.json with the card's name. Needs torch, Triton, a GPU toolkit, CMake, pybind11, pytest and hypothesis.
+Builds the kernels, runs the op tests on every backend, runs compute-sanitizer, times full-size steps and the
+kernels, and writes gpu_check.json with the card's name.
+Needs torch, Triton, a GPU toolkit, CMake, pybind11, pytest and hypothesis.
 With --rehearse it takes the same steps on the CPU, at small sizes.
 """
 
@@ -25,7 +26,10 @@ ROOT = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1
 TOTAL_SECONDS = 470
 # Few and small, since the sanitizer slows a kernel a hundredfold. Together they reach every kind of kernel.
-SMALL_CASES = "modulation_layouts or fused_qkv or many_steps or kv_lens_key_bias or moved_by_one or quarter_turn"
+SMALL_CASES = (
+    "modulation_layouts or fused_qkv or many_steps or kv_lens_key_bias or moved_by_one or quarter_turn "
+    "or never_read or in_a_slice or zeros_stay"
+)
 
 
 class Steps:
@@ -83,6 +87,10 @@ def check(steps: Steps, work: Path, rehearse: bool) -> None:
     )
     steps.run("ops-native", [*pytest, *workers, "-k", native], 70 + 100 * rehearse, DITFUSE_TEST_REQUIRE_ALL="1")
     steps.run("ops-others", [*pytest, *workers, "-k", others], 130)
+
+    figures = work / "steps.json"
+    steps.run("full-steps", [python, "tools/full_steps.py", "--output", figures, *["--rehearse"] * rehearse], 70)
+    steps.record["full_steps"] = json.loads(figures.read_text()) if figures.exists() else []
 
     small = [*pytest, "-k", f"{native} and ({SMALL_CASES})"]
     sanitizer = shutil.which("compute-sanitizer")

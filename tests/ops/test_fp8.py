@@ -70,6 +70,13 @@ def test_widening_is_exact_for_every_value():
     assert torch.equal(quantised.widened(), EVERY[None] * 0.37)
 
 
+def test_a_weight_of_several_pieces():
+    weight = random(700, 1000) * torch.logspace(-3, 3, 700)[:, None]
+    quantised = Fp8.of(weight)
+    assert_one_rounding_from(weight.double(), quantised)
+    assert torch.equal(quantised.widened(), quantised.values.float() * quantised.scales)
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_products(monkeypatch, native):
     """Natively, x is rounded too. torch's CPU has the same scaled product that a GPU runs."""

@@ -84,6 +84,19 @@ def test_modulation_is_one_product_for_all_steps(tiny, monkeypatch, name, produc
     assert calls["modulation"] == 6
 
 
+def test_a_lora_set_midway_reaches_the_modulation(tiny, monkeypatch, tmp_path):
+    lora, results = save_lora(tiny("qwen-image"), tmp_path / "lora.safetensors"), []
+    for tabled in (100, 0):
+        monkeypatch.setattr(passes, "MOST_TABLED_STEPS", tabled)
+        pipeline = on_cpu(tiny("qwen-image"))
+
+        def on_step(done, total, latents, pipeline=pipeline):
+            pipeline.set_lora(lora if done else None)
+
+        results.append(pipeline.generate("cat", on_step=on_step, **request_for("qwen-image")).latents)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("config", [{}, {"solver_order": 3}, {"solver_type": "bh1", "final_sigmas_type": "sigma_min"}])
 def test_unipc_on_unit_vectors_is_unipc(config):
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}

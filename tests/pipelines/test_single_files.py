@@ -1,5 +1,6 @@
 """--transformer-path and --vae-path: other namings, other formats, quantised weights."""
 
+import functools
 import os
 import shutil
 import sys
@@ -17,6 +18,7 @@ import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
 from ditfuse.io import gguf_files, names, tensors
 from ditfuse.pipelines import parts
+from support import graphs
 from support.checkpoints import TINY_DIT, save_wan
 from support.families import DISTINCT, PICTURE, VIDEO, picture_vae
 from support.real_configs import REAL
@@ -160,6 +162,17 @@ def test_gguf(wide_wan, original, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(InputError, match="needs the gguf package"):
         exact(wide_wan, transformer_path=file)
+
+
+def test_quantised_files_under_torch_compile_and_graphs(wide_wan, original, tmp_path, monkeypatch):
+    write_gguf(file := tmp_path / "wan.gguf", original)
+    request = {"height": 16, "width": 32, "num_frames": 1, "num_inference_steps": 8}
+    expected = exact(wide_wan, transformer_path=file).generate("cat", **request)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    replays = graphs.install(monkeypatch)
+    compiled = exact(wide_wan, transformer_path=file, enable_torch_compile=True).generate("cat", **request)
+    torch.testing.assert_close(compiled.latents, expected.latents, rtol=0, atol=1e-4)
+    assert not replays
 
 
 @pytest.mark.parametrize("kind", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S".split())  # noqa: SIM905

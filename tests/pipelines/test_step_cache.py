@@ -4,6 +4,7 @@ import torch
 
 import ditfuse
 from ditfuse import DitfuseWarning
+from ditfuse.runtime.step_cache import StepCache
 from support import ming
 from support.families import DISTINCT, guided_request, run_diffusers
 from support.loras import save_lora
@@ -67,6 +68,16 @@ def test_nothing_outlives_a_sample(tiny, tmp_path):
     pipeline.set_lora(lora)
     second = pipeline.generate_many(["cat"], **{**request, "seed": 6}, num_outputs_per_prompt=2)[1]
     assert torch.equal(second.latents, expected.latents)
+
+
+def test_each_expert_lets_go_after_its_last_step(tiny, monkeypatch):
+    caches, begin = {}, StepCache.begin_step
+    monkeypatch.setattr(StepCache, "begin_step", lambda self, may_skip: begin(caches.setdefault(self, self), may_skip))
+    holding = []
+    ditfuse.load(tiny("wan2.2-t2v")).generate(
+        "cat", step_cache=0.6, on_step=lambda *_: holding.append(sum(bool(cache._rest) for cache in caches)), **LONG
+    )
+    assert (len(caches), max(holding), holding[-1]) == (2, 1, 0)
 
 
 def test_teacache_selects_it_and_a_request_overrides_the_pipeline(tiny_wan):

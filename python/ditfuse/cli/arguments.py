@@ -20,17 +20,14 @@ from ..runtime.options import (
     ModelOptions,
     ParallelOptions,
     SamplingOptions,
-    boolean,
-    choice,
     label,
-    nonblank,
-    number,
     option,
     option_names,
     parse_value,
     refuse,
     updated,
 )
+from ..runtime.parsers import boolean, choice, nonblank, number
 from ..runtime.unsupported import UNSUPPORTED
 from ..serve.options import KEY_VARIABLE, AccessOptions, Limits, ServeOptions
 from ..serve.options import path as _path

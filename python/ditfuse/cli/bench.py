@@ -10,7 +10,8 @@ from ..bench.measure import measure
 from ..errors import RunError, first_line
 from ..io.destination import atomic_write, automatic_path, check_writable
 from ..runtime import devices
-from ..runtime.options import choice, parse_value
+from ..runtime.options import parse_value
+from ..runtime.parsers import choice
 from .arguments import BenchOptions
 from .machine import describe_device, versions
 

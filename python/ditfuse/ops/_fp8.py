@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import _buffers
+
 FP8 = torch.float8_e4m3fn
 _LARGEST, _SMALLEST_SCALE = 448.0, 1e-30
 
@@ -24,18 +26,33 @@ class Fp8(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "Fp8":
         """In plain PyTorch, for any shape. `quantize_fp8` is the kernel."""
-        wide = x.float()
-        largest = wide.abs().amax(-1, keepdim=True) if x.shape[-1] else wide.sum(-1, keepdim=True)
-        scales = (largest / _LARGEST).clamp(min=_SMALLEST_SCALE).nan_to_num(math.nan, math.nan)
-        return Fp8((wide / scales).to(FP8).contiguous(), scales, x.dtype)
+        result = Fp8.empty_like(x)
+        for rows in _pieces(x):
+            wide = x[rows].float()
+            largest = wide.abs().amax(-1, keepdim=True) if x.shape[-1] else wide.sum(-1, keepdim=True)
+            scales = (largest / _LARGEST).clamp(min=_SMALLEST_SCALE).nan_to_num(math.nan, math.nan)
+            result.values[rows], result.scales[rows] = (wide / scales).to(FP8), scales
+        return result
 
     def widened(self) -> Tensor:
-        if not self.values.is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return (self.values.float() * self.scales).to(self.dtype)
-        # torch converts fp8 an element at a time on the CPU. Moved to these places, its bits are an fp16 of 1/256 the
-        # value, subnormals too. NaN is not, but a row that has one has NaN for its scale.
-        bits = self.values.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
-        return bits.view(torch.float16).float().mul_(self.scales * 256).to(self.dtype)
+        result = _buffers.empty(self.values.shape, self.dtype, self.values.device)
+        for rows in _pieces(self.values):
+            values, scales = self.values[rows], self.scales[rows]
+            if values.is_cpu:
+                # torch converts fp8 an element at a time here. Moved to these places, its bits are an fp16 of 1/256
+                # the value, subnormals too. NaN is not, but a row that has one has NaN for its scale.
+                bits = values.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
+                values, scales = bits.view(torch.float16), scales * 256
+            result[rows] = values.float().mul_(scales)
+        return result
+
+
+def _pieces(x: Tensor) -> list[slice]:
+    """Along the first axis, so that the fp32 temporaries of a large weight stay small: on a CPU, in its cache."""
+    step = max((2**18 if x.is_cpu else 2**25) // max(math.prod(x.shape[1:]), 1), 1) if x.ndim > 1 else max(len(x), 1)
+    return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
 @torch.compiler.assume_constant_result

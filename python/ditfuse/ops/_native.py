@@ -36,7 +36,7 @@ def cpu_module() -> ModuleType | str:
         reason = "the C++ kernels were " + build_info().get("cpu", "not built (ditfuse is not installed)")
     except ImportError as error:
         reason = f"the C++ kernels do not load ({first_line(error)})"
-    slower = "On the CPU, norm, modulate and RoPE run in plain PyTorch, several times slower."
+    slower = "On the CPU, the fused ops run in plain PyTorch, several times slower."
     warnings.warn(f"{reason}. {slower}", DitfuseWarning, stacklevel=2)
     return reason
 

@@ -8,9 +8,10 @@ from ..errors import InputError
 from ..io.checkpoint import Checkpoint, single_file
 from ..io.tensors import PICKLES, read_metadata
 from ..runtime.devices import choose_device
-from ..runtime.options import EngineOptions, nonblank, parse_value, updated
+from ..runtime.options import EngineOptions, parse_value, updated
 from ..runtime.parallel.degrees import asks_for_ranks
 from ..runtime.parallel.ranks import launched
+from ..runtime.parsers import nonblank
 from ..runtime.pipeline import Pipeline
 
 # The _class_name in model_index.json, and the module and class that serve it.

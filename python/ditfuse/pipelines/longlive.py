@@ -22,8 +22,9 @@ from ..models.key_cache import KeyCache, QuantisedKeyCache, Window
 from ..models.wan import WanLayout, WanText
 from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated
 from ..runtime.family import Conditions, Sampled, Sampler
-from ..runtime.options import MAX_FRAMES, EngineOptions, SamplingOptions, nonblank, parse_value
+from ..runtime.options import MAX_FRAMES, EngineOptions, SamplingOptions, parse_value
 from ..runtime.output import Output
+from ..runtime.parsers import nonblank
 from ..runtime.passes import Pass, Passes
 from ..runtime.request import Request
 from ..runtime.schedulers import noise

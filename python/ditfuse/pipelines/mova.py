@@ -21,7 +21,8 @@ from ..models.wan import WanDiT
 from ..runtime.component import Component
 from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated
 from ..runtime.family import Conditions, Sampled, Sampler
-from ..runtime.options import EngineOptions, SamplingOptions, number, parse_value
+from ..runtime.options import EngineOptions, SamplingOptions, parse_value
+from ..runtime.parsers import number
 from ..runtime.passes import Pass, Passes
 from ..runtime.schedulers import noise
 from .wan import CHINESE_NEGATIVE_PROMPT, WanParts, build_dit, padded_text
@@ -130,11 +131,16 @@ class MovaPipeline(WanParts):
         return [part.view(shape) for part, shape in zip(both.split([*map(math.prod, shapes)]), shapes, strict=True)]
 
     def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        experts = [self._expert_predictor(expert, conditions, options) for expert in self.experts]
-        boundary = (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
+        boundary = self.boundary(options)
+        experts = [
+            self._expert_predictor(expert, until, conditions, options)
+            for expert, until in zip(self.experts, (boundary, 0), strict=True)
+        ]
         return lambda both, timestep: experts[timestep < boundary](both, timestep)
 
-    def _expert_predictor(self, expert: Component, conditions: Conditions, options: SamplingOptions) -> Predictor:
+    def _expert_predictor(
+        self, expert: Component, until: float, conditions: Conditions, options: SamplingOptions
+    ) -> Predictor:
         (shape, (_, _, steps)), video, image = self._shapes(options), expert.outline, conditions.image
         passes = Passes(self, options, [expert, self.audio_dit, self.bridge], conditions.negative is not None)
         own, latent_fps = video.layout(shape, self.device, passes.split), options.fps / self.strides[0]
@@ -153,7 +159,7 @@ class MovaPipeline(WanParts):
 
         negative = None if conditions.negative is None else branch(conditions.negative)
         combine = functools.partial(extrapolated, scale=options.guidance_scale)
-        return passes.predictor(branch(conditions.positive), negative, combine)
+        return passes.predictor(branch(conditions.positive), negative, combine, until)
 
     def sampler(self, conditions: Conditions, options: SamplingOptions) -> Sampler:
         predict = self.predictor(conditions, options)

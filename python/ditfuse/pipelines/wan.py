@@ -21,7 +21,8 @@ from ..models.wan import WanConfig, WanDiT, WanText
 from ..runtime.component import Component
 from ..runtime.denoise import Predictor, extrapolated
 from ..runtime.family import Conditions, Sampled
-from ..runtime.options import EngineOptions, SamplingOptions, number, parse_value
+from ..runtime.options import EngineOptions, SamplingOptions, parse_value
+from ..runtime.parsers import number
 from ..runtime.passes import Pass, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.schedulers import Renoising
@@ -83,6 +84,10 @@ class WanParts(Pipeline):
     def require_image(self, options: SamplingOptions) -> None:
         if self.needs_image and options.image_path is None:
             raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
+
+    def boundary(self, options: SamplingOptions) -> float:
+        """The timestep below which a second expert takes over."""
+        return (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
 
     def encode(self, prompt: str) -> Tensor:
         """[1, tokens, text_dim]. The encoder masks padding out, so none is given to it."""
@@ -202,11 +207,11 @@ class WanPipeline(WanParts):
         return self.masked(self.image_latents(sized, options.num_frames)), seen
 
     def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
+        boundary = self.boundary(options)
         experts = [
-            self._expert_predictor(expert, scale, conditions, options)
-            for expert, scale in zip(self.experts, self._scales(options), strict=True)
+            self._expert_predictor(expert, scale, until, conditions, options)
+            for expert, scale, until in zip(self.experts, self._scales(options), (boundary, 0), strict=False)
         ]
-        boundary = (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
 
         def predict(latents: Tensor, timestep: float) -> Tensor:
             if conditions.image is not None and not self._pins_first_frame:
@@ -216,7 +221,7 @@ class WanPipeline(WanParts):
         return predict
 
     def _expert_predictor(
-        self, expert: Component, scale: float, conditions: Conditions, options: SamplingOptions
+        self, expert: Component, scale: float, until: float, conditions: Conditions, options: SamplingOptions
     ) -> Predictor:
         pinned = conditions.image is not None and self._pins_first_frame
         guided = conditions.negative is not None and scale != 1
@@ -228,7 +233,8 @@ class WanPipeline(WanParts):
             return lambda dits, latents, timestep, shortcuts: dits[0](latents, timestep, text, layout, shortcuts)
 
         negative = branch(conditions.negative) if guided else None
-        return passes.predictor(branch(conditions.positive), negative, functools.partial(extrapolated, scale=scale))
+        combine = functools.partial(extrapolated, scale=scale)
+        return passes.predictor(branch(conditions.positive), negative, combine, until)
 
     def finished(self, latents: Tensor, conditions: Conditions) -> Sampled:
         if conditions.image is None or not self._pins_first_frame:

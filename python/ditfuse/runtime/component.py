@@ -45,7 +45,7 @@ class Component:
         self._loaded, self._build = False, build
         self.quantization: str | None = None
         self._deltas: Mapping[str, list[Delta]] = {}
-        self.compiles = False
+        self.compiles = self.has_packed_weights = False
         self.version = 0  # Rises whenever the weights change or move.
         # `outline` has the sizes and the config, and never any weights.
         self.outline: Any = self._built(build)
@@ -80,10 +80,11 @@ class Component:
         for layer in self.module.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear
-            for method in getattr(layer, "compilable", ()) if self.compiles else ():
-                setattr(layer, method, torch.compile(getattr(type(layer), method).__get__(layer), fullgraph=True))
         self._blocks = dict(blocks_of(self.module))
         weights = [self._as_held(weight) for weight in self._read_contents(self.outline).match(self.outline)]
+        self.has_packed_weights = any(isinstance(weight, PackedWeight) for weight in weights)
+        if self.compiles:
+            self._compile()
         self._table: Any = _vocabulary(self.module) if self.role == "text_encoder" else None
         homes: dict[str, list[Weight]] = {home: [] for home in ("", "table", *self._blocks)}
         for weight in weights:
@@ -93,6 +94,14 @@ class Component:
             homes["table" if is_table else owners.pop() if len(owners) == 1 else ""].append(weight)
         with _plain_tensors():
             self._units = [Unit(self.module, members, self.device) for members in homes.values()]
+
+    def _compile(self) -> None:
+        for layer in self.module.modules():
+            for name in getattr(layer, "compilable", ()):
+                method = getattr(type(layer), name).__get__(layer)
+                setattr(layer, name, torch.compile(method, fullgraph=not self.has_packed_weights))
+            if isinstance(layer, PackedLinear):  # Some files' formats are widened by NumPy.
+                vars(layer)["forward"] = torch.compiler.disable(layer.forward)
 
     def _as_held(self, weight: Weight) -> Weight:
         path, _, attribute = weight.names[0].rpartition(".")

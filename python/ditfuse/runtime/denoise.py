@@ -33,16 +33,19 @@ class FiniteWatch:
     """Raises once the latents are not finite. On a GPU it looks a step behind, so that the queue never runs dry."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[int, Tensor, torch.cuda.Event | None]] = []
+        self._pending: list[tuple[int, int, Tensor, torch.cuda.Event | None]] = []
 
     def see(self, done: int, total: int, latents: Tensor) -> None:
         finite, arrival = latents.isfinite().all(), None
         if latents.is_cuda:
             finite = finite.to("cpu", non_blocking=True)
             arrival = torch.cuda.current_stream(latents.device).record_event()
-        self._pending.append((done, finite, arrival))
-        while len(self._pending) > (arrival is not None and done < total):
-            step, finite, event = self._pending.pop(0)
+        self._pending.append((done, total, finite, arrival))
+        self.catch_up(lag=arrival is not None)
+
+    def catch_up(self, lag: int = 0) -> None:
+        while len(self._pending) > lag:
+            step, total, finite, event = self._pending.pop(0)
             if event is not None:
                 event.synchronize()
             if not finite:

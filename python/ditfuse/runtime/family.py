@@ -150,11 +150,13 @@ class Family(abc.ABC):
 
     def graph_obstacle(self, options: SamplingOptions) -> str | None:
         """Why a step cannot be replayed as a CUDA graph."""
-        placements = {c.placement.mode for c in self.components if c.role in ("dit", "expert")}
+        dits = [component for component in self.components if component.role in ("dit", "expert")]
         obstacles = {
             "a model that makes its frames in blocks": self.streams_blocks,
             "several ranks": self.degrees.world > 1,
-            "layerwise offload": "layerwise" in placements or self.engine.dit_layerwise_offload,
+            "layerwise offload": self.engine.dit_layerwise_offload
+            or any(c.placement.mode == "layerwise" for c in dits),
+            "a quantised file": any(component.has_packed_weights for component in dits),
             "--step-cache": options.step_cache,
             "--sparse-attention": options.sparse_attention,
         }

@@ -36,7 +36,7 @@ def _choices(stage: str, members: Sequence[Component], engine: EngineOptions) ->
     allowed: dict[Mode, bool] = {
         "resident": offload is False or (offload is None and not idle_mostly),
         "whole": offload is not False,
-        "layerwise": engine.dit_layerwise_offload is None
+        "layerwise": engine.dit_layerwise_offload is None and not engine.enable_breakable_cuda_graph
         if stage == "dit"
         else stage != "vae" and offload is not False,
     }
@@ -115,3 +115,4 @@ def readable(nbytes: int) -> str:
 def return_cached_memory(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        getattr(torch._C, "_host_emptyCache", lambda: None)()  # pinned memory

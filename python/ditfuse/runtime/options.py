@@ -4,86 +4,31 @@ The command line's --help reads this, so it must not import torch.
 """
 
 import dataclasses
-import itertools
-import numbers
-import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..errors import InputError, suggestion
+from .parsers import (
+    TRUTH,
+    Parser,
+    boolean,
+    byte_count,
+    choice,
+    nonblank,
+    number,
+    picture,
+    several,
+    switch_or_factor,
+    text,
+    timesteps,
+)
 from .unsupported import UNSUPPORTED
 
-MAX_TEXT = 100_000
 MAX_SIDE = 8192
 MAX_FRAMES, MAX_BLOCKS = 10_000_001, 400_000
 QUALITIES = {"default": None, "maximum": 100, "high": 90, "medium": 55, "low": 35}
 MAX_SEED = 2**63 - 1
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-# Turns a Python value or a flag's text into the option's value, or raises ValueError with what would be accepted.
-Parser = Callable[[Any], Any]
-
-
-def boolean(value: Any) -> bool:
-    if str(value).lower() not in _TRUTH:
-        raise ValueError("true or false")
-    return _TRUTH[str(value).lower()]
-
-
-def text(value: Any) -> str:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(value, str) or len(value) > MAX_TEXT:
-        raise ValueError(f"text of at most {MAX_TEXT:,} characters")
-    if any("\ud800" <= character <= "\udfff" or character == "\0" for character in value):
-        raise ValueError("valid UTF-8 text")
-    return value
-
-
-def nonblank(value: Any) -> str:
-    if not text(value).strip():
-        raise ValueError("text that is not blank")
-    return text(value)
-
-
-def number(low: float, high: float, whole: bool = False) -> Parser:
-    accepted = f"a {'whole ' * whole}number from {low} to {high}"
-
-    def parse(value: Any) -> float:
-        try:
-            if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
-                raise ValueError
-            parsed = int(value) if whole else float(value)  # type: ignore[arg-type]
-            if parsed != parsed or (not isinstance(value, str) and parsed != value):
-                raise ValueError
-        except (ValueError, OverflowError):
-            raise ValueError(accepted) from None
-        if not low <= parsed <= high:
-            raise ValueError(f"{accepted} (nearest: {min(max(parsed, low), high)})")
-        return parsed
-
-    return parse
-
-
-def choice(*names: str, **synonyms: str) -> Parser:
-    def parse(value: Any) -> str:
-        name = synonyms.get(str(value).lower(), str(value).lower())
-        if name not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return name
-
-    return parse
-
-
-def several(parse: Parser) -> Parser:
-    """One value or a list of them. On the command line, they follow the flag, or it is repeated."""
-
-    def parse_each(value: Any) -> tuple[Any, ...]:
-        return tuple(map(parse, value if isinstance(value, (list, tuple)) else [value]))
-
-    parse_each.takes_list = True  # type: ignore[attr-defined]
-    return parse_each
 
 
 def option(parse: Parser, help: str, default: Any = None) -> Any:
@@ -94,33 +39,6 @@ _precision = choice("bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", flo
 
 
 _count = number(1, 4096, whole=True)
-
-
-def byte_count(value: Any) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b)?|(b))?", str(value).strip().lower())
-    if not found or isinstance(value, bool) or not 0 < float(found[1]) < 2**63:
-        raise ValueError("an amount such as 12GB or 500MiB")
-    amount, unit = float(found[1]), found[2] or ("g" if float(found[1]) <= 4096 and not found[4] else " ")
-    return max(int(amount * (1000 if found[3] == "b" else 1024) ** " kmgt".index(unit)), 1)
-
-
-def _picture(value: Any) -> Any:
-    value = value[0] if isinstance(value, (list, tuple)) and len(value) == 1 else value
-    try:
-        return value if type(value).__module__.startswith("PIL.") else nonblank(value)
-    except ValueError:
-        raise ValueError("one path, http(s) URL or PIL image") from None
-
-
-def _timesteps(value: Any) -> tuple[float, ...]:
-    steps = several(number(1, 1000))(value.strip("[] ").split(",") if isinstance(value, str) else value)
-    if len(steps) > 1000 or any(later >= earlier for earlier, later in itertools.pairwise(steps)):
-        raise ValueError("falling timesteps, such as 1000,757,522")
-    return steps
-
-
-def _switch_or_factor(value: Any) -> float:
-    return float(_TRUTH[str(value).lower()]) if str(value).lower() in _TRUTH else number(0, 100)(value)
 
 
 @dataclass(frozen=True)
@@ -248,13 +166,13 @@ class SamplingOptions(ApproximateOptions):
     flow_shift: float | None = option(number(0.01, 100), "overrides the shift in the checkpoint's scheduler")
     seed: int = option(number(0, MAX_SEED, whole=True), "default 42; further outputs of a prompt count up from it", 42)
     num_outputs_per_prompt: int = option(number(1, 1000, whole=True), "default 1", 1)
-    image_path: Any = option(_picture, "the first frame: a file or an http(s) URL")
+    image_path: Any = option(picture, "the first frame: a file or an http(s) URL")
     guidance_scale_2: float | None = option(number(0, 100), "Wan2.2: for the low-noise expert")
     boundary_ratio: float | None = option(number(0, 1), "Wan2.2: that expert takes over below this noise level")
-    dmd_denoising_steps: tuple[float, ...] | None = option(_timesteps, "Wan: a few-step model's, as in 1000,757,522")
+    dmd_denoising_steps: tuple[float, ...] | None = option(timesteps, "Wan: a few-step model's, as in 1000,757,522")
     true_cfg_scale: float | None = option(number(0, 100), "Qwen-Image, FLUX.1: guidance by the negative prompt")
     embedded_cfg_scale: float | None = option(number(0, 100), "FLUX dev: another name for --guidance-scale")
-    cfg_normalization: float | None = option(_switch_or_factor, "Z-Image: caps the guided norm at this many times")
+    cfg_normalization: float | None = option(switch_or_factor, "Z-Image: caps the guided norm at this many times")
     condition_path: str | None = option(nonblank, "Ming: prompts that were encoded before; then no prompt is needed")
     save_condition_path: str | None = option(nonblank, "Ming: write the encoded prompts to this .safetensors file")
     block_prompts: tuple[str, ...] | None = option(several(nonblank), "LongLive: a prompt for each block of frames")
@@ -309,7 +227,7 @@ def refuse(name: str, value: Any, known: list[str]) -> None:
     if name in UNSUPPORTED:
         harmless, reason = UNSUPPORTED[name]
         spelled = str(value).lower().removesuffix(".0")
-        if value is None or spelled in harmless or ("false" in harmless and _TRUTH.get(spelled) is False):
+        if value is None or spelled in harmless or ("false" in harmless and TRUTH.get(spelled) is False):
             return
         accepted = f" (only {' or '.join(harmless)} is accepted)" if harmless else ""
         raise InputError(f"{name} ({label(name)}) is not supported: {reason}{accepted}")

@@ -1,6 +1,7 @@
 """From a family's passes of its DiT to one step's guided prediction, by every shortcut that the request allows."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..errors import DitfuseWarning
 from ..models.shortcuts import NO_SHORTCUTS, Layer, Shortcuts, Time
 from ..models.tokens import Grid, Tokens
 from . import graphs
@@ -55,9 +57,10 @@ class Passes:
             tokens.attend = lambda *qkv, out: (ops.attention if self._timestep in dense else sparse)(*qkv, out=out)
         return tokens
 
-    def predictor(self, positive: Pass, negative: Pass | None, combine: Combine) -> Predictor:
+    def predictor(self, positive: Pass, negative: Pass | None, combine: Combine, until: float = 0) -> Predictor:
+        """For the timesteps down to `until`, below which another expert takes over."""
         family, branches = self._family, (_Branch(self, 0), _Branch(self, 1))
-        last = min(filter(None, self._schedule), default=0)
+        last, our_last = (min((t for t in self._schedule if t and t >= end), default=0) for end in (0, until))
 
         def step(latents: Tensor, timestep: Tensor) -> Tensor:
             modules = family.use(*self._networks)
@@ -70,31 +73,38 @@ class Passes:
 
         replayed, versions = graphs.Replayed(step) if self._replays() else None, list[int]()
 
+        def forget() -> None:
+            self.times.clear()
+            if self.cache:
+                self.cache.forget()
+            if replayed:
+                replayed.forget()
+
         def predict(latents: Tensor, timestep: float) -> Tensor:
             family.use(*self._networks)
-            new_sample, self._timestep = timestep >= self._timestep, timestep
+            current = [network.version for network in self._networks]
+            if timestep >= self._timestep or current != versions:  # another sample, or other weights
+                forget()
+            self._timestep, versions[:] = timestep, current
             if self.handed_over:  # from a step that was interrupted
                 self.handed_over.clear()
             if self.cache:
-                if new_sample:
-                    self.cache.reset()
                 self.cache.begin_step(may_skip=timestep != last)
-            on_device = torch.full((1,), timestep, device=family.device)
-            if replayed is None or timestep not in self._schedule:
-                return step(latents, on_device)
-            if versions != (current := [network.version for network in self._networks]):
-                versions[:] = current
-                replayed.forget()
-            prediction = replayed(latents, on_device)
-            if timestep == last:  # Decoding needs the graph's memory.
-                replayed.forget()
+            run = replayed if replayed and timestep in self._schedule else step
+            prediction = run(latents, torch.full((1,), timestep, device=family.device))
+            if timestep == our_last:  # The next expert, or the VAE, needs the memory.
+                forget()
             return prediction
 
         return predict
 
     def _replays(self) -> bool:
         family, options, wanted = self._family, self._options, self._family.engine.enable_breakable_cuda_graph
-        if wanted is False or not graphs.can_capture(family.device) or family.graph_obstacle(options):
+        if wanted is False or not graphs.can_capture(family.device):
+            return False
+        if obstacle := family.graph_obstacle(options):
+            if wanted:  # What only the weights show was not known when the request was checked.
+                warnings.warn(f"CUDA graphs are not used, since they cannot go with {obstacle}", DitfuseWarning, 2)
             return False
         flop = 24 * family.token_count(options) * family.dit.outline.width**2
         return wanted or (flop < LAUNCH_BOUND_FLOP and len(self._schedule) >= FEWEST_REPLAYED_STEPS)

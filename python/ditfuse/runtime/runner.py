@@ -105,6 +105,7 @@ class Runner:
         """The chunks of every replica's current output, on every rank."""
         decoder = Decoder(self._pipeline.engine.vae_tiling)
         while sampled := self._stage("denoising", lambda: next(stretches, None)):
+            self._ranks.share(self._watch.catch_up)
             ours = self._decoded(decoder, sampled, number, settings) if decodes else iter(())
             while chunks := list(filter(None, self._ranks.share(functools.partial(next, ours, None)))):
                 try:

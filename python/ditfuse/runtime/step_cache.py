@@ -13,9 +13,9 @@ class StepCache:
 
     def __init__(self, threshold: float, ranks: Ranks) -> None:
         self._threshold, self._ranks = threshold, ranks
-        self.reset()
+        self.forget()
 
-    def reset(self) -> None:
+    def forget(self) -> None:
         # What the first block added to each stream in the prompt's branch, and what the others added in each branch.
         self._first: list[Tensor] = []
         self._rest: dict[int, list[Tensor]] = {}

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import InputError, suggestion
 from ..io.names import listed
-from ..runtime.options import nonblank, number, parse_value, several
+from ..runtime.options import parse_value
+from ..runtime.parsers import nonblank, number, several
 from ..runtime.pipeline import Pipeline
 from .bodies import refuse_unknown
 from .errors import ApiError, invalid

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..io import media
-from ..runtime.options import QUALITIES, SamplingOptions, choice, nonblank, number, parse_value, text, updated
+from ..runtime.options import QUALITIES, SamplingOptions, parse_value, updated
+from ..runtime.parsers import choice, nonblank, number, text
 from ..runtime.pipeline import Pipeline
 from ..runtime.request import Request, nearest_valid
 from . import notes
