@@ -69,7 +69,7 @@ SPARSE = {
     for kind in ("tile", "topk")
     for sparsity in (0.5, 0.8)
 }
-CACHED = {f"step cache {threshold}": {"step_cache": threshold} for threshold in (0.1, 0.2, 0.3)}
+CACHED = {f"step cache {threshold}": {"step_cache": threshold} for threshold in (0.1, 0.3, 0.5)}
 FP8 = {"fp8": {"quantization": "fp8"}}
 
 

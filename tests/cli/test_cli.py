@@ -15,6 +15,7 @@ import ditfuse
 from ditfuse.cli import main
 from ditfuse.ops._rope import ROPE
 from ditfuse.runtime import component
+from support.commands import denoising
 
 QUICK = ["--height", "32", "--width", "32", "--num-frames", "5", "--num-inference-steps", "2"]
 
@@ -179,16 +180,8 @@ def test_a_nan_weight_exits_1_and_writes_nothing(run, own_wan):
 
 
 def test_ctrl_c_ends_cleanly(tiny_wan, tmp_path):
-    flags = ["generate", "--model-path", tiny_wan, "--prompt", "cat", *QUICK[:6], "--num-inference-steps", "1000"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "ditfuse", *flags],
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Background jobs inherit it ignored.
-    ) as process:
-        err = b""
-        while b"denoising" not in err and process.poll() is None:
-            err += process.stderr.read1()
+    flags = ["--model-path", tiny_wan, "--prompt", "cat", *QUICK[:6], "--num-inference-steps", "1000"]
+    with denoising(tmp_path, *flags) as (process, err):
         process.send_signal(signal.SIGINT)
         err += process.stderr.read()
     assert (process.returncode, os.listdir(tmp_path)) == (130, [])

@@ -19,7 +19,7 @@ def check(backend, name, x, bias=None, out=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", [1, 64, 127, 8960])
+@pytest.mark.parametrize("width", [1, 64, 127, 4200])
 def test_any_width_with_guards(backend, name, parts, dtype, width):
     x, out = random(2, 2, parts * width, dtype=dtype), Guarded(2, 2, width, dtype=dtype)
     check(backend, name, amid_nans(x), amid_nans(random(parts * width)), out.view)

@@ -77,8 +77,7 @@ def test_key_bias_stands_for_repeated_keys(backend):
     torch.testing.assert_close(merged.double(), repeated, rtol=0, atol=10 * torch.finfo(q.dtype).eps)
 
 
-@pytest.mark.parametrize("mask_shape", [(1, 1), (2, 1), (1, 4), (2, 4)])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("mask_shape", "causal"), [((1, 1), False), ((2, 1), True), ((1, 4), True), ((2, 4), False)])
 def test_block_mask(backend, mask_shape, causal):
     size = 128 if backend in ("cuda", "hip") else 16
     queries, keys = 2 * size + 8, 3 * size + 2

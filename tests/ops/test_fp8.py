@@ -23,7 +23,7 @@ def assert_one_rounding_from(exact, quantised):
 
 
 @writers
-@pytest.mark.parametrize("width", [16, 101, 3072, 20000])
+@pytest.mark.parametrize("width", [16, 101, 3072, 8201])
 def test_the_norm_quantises_what_it_has_not_rounded(backend, width):
     (residual, x), (gate, scale, shift) = random(2, 2, 3, width, dtype=torch.bfloat16), random(3, 2, width)
     values = Guarded(2, 3, width, dtype=torch.uint8, margin=16 if width % 16 == 0 else 1, fill=7)

@@ -3,8 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -15,6 +13,7 @@ from safetensors.torch import load_file
 
 import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
+from support.commands import denoising
 from support.loras import save_lora
 from support.ranks import torchrun
 from support.systems import LONGLIVE
@@ -78,7 +77,7 @@ def test_a_stream_on_ranks_takes_a_new_prompt_and_reports_a_fault(tiny, tmp_path
         torch.testing.assert_close(torch.cat(chunks, 2), expected, rtol=0, atol=1e-4)
         (folder / "text_encoder/model.safetensors").unlink()
         with pytest.raises(RunError, match="can no longer be read"):
-            pipeline.generate("cat", **options)
+            pipeline.generate("owl", **options)  # A prompt that is not remembered.
         ranks = [psutil.Process(process.pid) for process in pipeline._team.processes]
     assert_gone(ranks)
 
@@ -87,15 +86,7 @@ def test_a_stream_on_ranks_takes_a_new_prompt_and_reports_a_fault(tiny, tmp_path
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "killed"])
 def test_no_rank_and_no_file_is_left(tiny_wan, tmp_path, sent, code):
     flags = [*FLAGS, "--num-inference-steps=1000", "--num-gpus=2", "--device=cpu", "--prompt=cat"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "ditfuse", "generate", "--model-path", tiny_wan, *flags],
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Background jobs inherit it ignored.
-    ) as process:
-        err = b""
-        while b"denoising" not in err and process.poll() is None:
-            err += process.stderr.read1()
+    with denoising(tmp_path, "--model-path", tiny_wan, *flags) as (process, err):
         ranks = psutil.Process(process.pid).children()
         process.send_signal(sent)
         assert_gone(ranks)

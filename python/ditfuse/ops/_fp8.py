@@ -55,7 +55,9 @@ def _pieces(x: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
-@torch.compiler.assume_constant_result
 def multiplies_fp8(device: torch.device) -> bool:
     """Whether the device has fp8 products with a scale for each row: NVIDIA's from Ada (sm_89) on."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    card = torch.cuda.get_device_properties(device)  # torch.compile knows that this one is constant.
+    return (card.major, card.minor) >= (8, 9)
