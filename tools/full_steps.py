@@ -94,6 +94,7 @@ def main() -> None:
     device, figures = torch.device("cpu" if args.rehearse else "cuda:0"), []
     for case in (wan, z_image, attention):
         for name, taken, goal in case(device, args.rehearse):
+            name += " (shrunk for a rehearsal)" * args.rehearse
             print(f"{name}: {taken:.4g} s" + f" (goal: {goal})" * bool(goal), flush=True)
             figures.append({"name": name, "seconds": taken, "goal": goal})
             args.output.write_text(json.dumps(figures))
