@@ -28,6 +28,7 @@ def test_the_scorer_reads_true_clips_and_rejects_others():
     assert [read_clip(frames) for frames in (still, noise, 0 * still)] == [None] * 3
 
 
+@pytest.mark.slow
 def test_nine_in_ten_clips_show_their_prompt(demo):
     wrong = mistakes(generate_all(demo, seed=0))
     assert len(wrong) <= 0.1 * len(LABELS), wrong
