@@ -112,7 +112,7 @@ class Component:
             return weight
         weight.dtype = self.dtype
         # Other libraries' modules look at their layers' weights, and so need them widened.
-        packable = isinstance(layer, Linear) and attribute == "weight" and self.role in ("dit", "expert")
+        packable = isinstance(layer, Linear) and attribute == "weight" and self.is_dit
         # Modulation is left alone: every token depends on it, and its products are tiny.
         in_block = any(prefix in self._blocks for prefix in _prefixes(path)) and "modulation" not in path
         if packable and in_block and self.quantization:
@@ -130,6 +130,10 @@ class Component:
             self.release()
             self.module, self._units, self.quantization = self._built(self._build), [], quantization
         self.verify()
+
+    @property
+    def is_dit(self) -> bool:
+        return self.role in ("dit", "expert")
 
     @property
     def sizes(self) -> tuple[int, int, list[int]]:

@@ -150,7 +150,7 @@ class Family(abc.ABC):
 
     def graph_obstacle(self, options: SamplingOptions) -> str | None:
         """Why a step cannot be replayed as a CUDA graph."""
-        dits = [component for component in self.components if component.role in ("dit", "expert")]
+        dits = [component for component in self.components if component.is_dit]
         obstacles = {
             "a model that makes its frames in blocks": self.streams_blocks,
             "several ranks": self.degrees.world > 1,

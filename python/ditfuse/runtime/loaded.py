@@ -36,7 +36,7 @@ class LoadedFamily(Family):
         engine = self.engine
         with self.running("loading"):
             for component in self._needed(request):
-                if component.role in ("dit", "expert"):
+                if component.is_dit:
                     component.set_quantization((request.options if request else self._usual_options()).quantization)
                 component.verify()
             chosen = loras.choices(engine.lora_path, engine.lora_scale, engine.lora_target, engine.lora_alpha)
@@ -88,7 +88,7 @@ class LoadedFamily(Family):
     def quantize_for(self, request: Request) -> None:
         """If it wants the weights in another form than they have, plan the memory anew and load them again."""
         wanted, previous = request.options.quantization, self.dit.quantization
-        dits = [component for component in self.components if component.role in ("dit", "expert")]
+        dits = [component for component in self.components if component.is_dit]
 
         def change_to(quantization: str | None) -> None:
             for component in self.components:

@@ -33,7 +33,7 @@ def choices(paths: Sequence[str] | None, *settings: Sequence[Any] | None) -> tup
 
 def resolve(chosen: Sequence[Choice], components: Sequence[Component]) -> dict[Component, dict[str, list[Delta]]]:
     """The changes to each transformer. Reads and checks every file, and changes nothing."""
-    deltas: dict[Component, dict[str, list[Delta]]] = {c: {} for c in components if c.role in ("dit", "expert")}
+    deltas: dict[Component, dict[str, list[Delta]]] = {c: {} for c in components if c.is_dit}
     for path, scale, target, alpha in chosen:
         # Where there are experts, they are what people train LoRAs for.
         usual = [c for c in deltas if c.role == "expert"] or list(deltas)

@@ -1,4 +1,4 @@
-"""The schedulers that the denoising loop follows. None of them waits for the device."""
+"""The schedulers that the denoising loop follows."""
 
 import inspect
 from collections.abc import Sequence
