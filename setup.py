@@ -1,5 +1,6 @@
 """Builds the native kernels with CMake. Everything else about the package is in pyproject.toml."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,6 +21,12 @@ SKIP_SWITCH = "DITFUSE_SKIP_NATIVE"
 
 def say(message: str) -> None:
     print(f"ditfuse: {message}", file=sys.stderr, flush=True)
+
+
+def source_digest() -> str:
+    """A tuning table holds for one version of the kernels."""
+    files = sorted(file for file in (ROOT / "csrc").rglob("*") if file.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()
 
 
 def configure(folder: Path, *options: str) -> bool:
@@ -54,7 +61,9 @@ class CMakeBuild(build_ext):
         # Always from scratch: file times cannot tell that the compiler or the build environment has changed.
         with tempfile.TemporaryDirectory() as folder:
             summaries = self.build_modules(Path(folder).resolve())
-        self.path_of("ditfuse._cpu").with_name("build_info.json").write_text(json.dumps(summaries))
+        self.path_of("ditfuse._cpu").with_name("build_info.json").write_text(
+            json.dumps({**summaries, "source": source_digest()})
+        )
         self.extensions[:] = [extension for extension in self.extensions if self.path_of(extension.name).exists()]
         for kind, summary in summaries.items():
             say(f"{kind} kernels: {summary}")
@@ -94,7 +103,7 @@ class CMakeBuild(build_ext):
 setup(
     packages=[*find_packages("python"), "ditfuse.triton_kernels"],
     package_dir={"": "python", "ditfuse.triton_kernels": "triton_kernels"},
-    package_data={"ditfuse": ["py.typed", "demo/*.json", "demo/*/*", "serve/static/*"]},
+    package_data={"ditfuse": ["py.typed", "demo/*.json", "demo/*/*", "ops/tables/*.json", "serve/static/*"]},
     include_package_data=False,
     ext_modules=[Extension("ditfuse._cpu", sources=[]), Extension("ditfuse._gpu", sources=[])],
     cmdclass={"build_ext": CMakeBuild},

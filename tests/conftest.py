@@ -7,11 +7,14 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("DITFUSE_BACKEND", None)
 os.environ.pop("DITFUSE_CPU_ISA", None)
+os.environ["DITFUSE_CACHE_DIR"] = os.devnull  # No tuning table of this machine's takes part.
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ditfuse.bench.recording import OPS
+from ditfuse.ops import _tables
 from support import backends
 
 backends.prepare_triton()
@@ -24,6 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    _tables.forget()  # An earlier test may have made a table, or made up a card.
 
 
 @pytest.fixture(params=backends.NAMES)
@@ -55,6 +59,15 @@ def tiny(tmp_path_factory):
             return others.get(name, functools.partial(families.save, name))(tmp_path_factory.mktemp(name))
 
     return folder
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """Where tuning tables go in this test."""
+    monkeypatch.setenv("DITFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    for op in OPS.values():
+        monkeypatch.setattr(op, "_plans", {})
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 SWITCH = "DITFUSE_GPU"
 USUAL_CUDA_HOME = Path("/usr/local/cuda")
-DEFAULT_CUDA = "8.0 9.0+PTX"
+DEFAULT_CUDA = "8.0 8.9 9.0+PTX"
 DEFAULT_HIP = "gfx90a gfx942"
 _CUDA_NAMES = {
     "Turing": "7.5+PTX",
@@ -70,6 +70,16 @@ def cuda_architectures(listed: str) -> list[str]:
 
 
 def _cuda_plan(nvcc: Path) -> Plan | str:
+    plan = _listed_or_installed(nvcc)
+    release = re.search(r"release (\d+)", _printed(nvcc, "--version"))
+    if isinstance(plan, str) or (release and int(release[1]) < 12):
+        return plan
+    # sm_90a runs on the same GPUs as sm_90, and has the Hopper kernel's instructions too.
+    architectures = ["90a-real" if name == "90-real" else name for name in plan.architectures]
+    return plan._replace(architectures=list(dict.fromkeys(architectures)))
+
+
+def _listed_or_installed(nvcc: Path) -> Plan | str:
     if listed := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
         return Plan("cuda", nvcc, cuda_architectures(listed), "from TORCH_CUDA_ARCH_LIST")
     capabilities = _printed("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
@@ -116,7 +126,7 @@ def choose() -> Plan | str:
 def hipify(sources: Path, folder: Path) -> list[Path]:
     """Copy `sources` to `folder` as HIP, and return the files to compile."""
     shutil.copytree(sources, folder)
-    files = sorted([*folder.glob("gpu/*.cu"), *folder.glob("common/*.cuh")])
+    files = sorted([*folder.glob("gpu/*.cu"), *folder.glob("*/*.cuh")])
     if perl := _first_program("hipify-perl", rocm_root() / "bin/hipify-perl"):
         for file in files:
             file.write_bytes(subprocess.run([perl, file], stdout=subprocess.PIPE, check=True).stdout)

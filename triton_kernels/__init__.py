@@ -1,1 +1,1 @@
-"""Triton kernels behind ditfuse.ops. Each `launch` takes arguments that ditfuse.ops has checked and laid out."""
+"""Triton kernels behind ditfuse.ops. Each `prepare` takes arguments that ditfuse.ops has checked and laid out."""

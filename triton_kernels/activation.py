@@ -1,13 +1,35 @@
-"""out = gelu(x + bias), or with values, silu(x + bias) * (values + values_bias). One program a piece of a token."""
+"""out = gelu(x + bias), or with values, silu(x + bias) * (values + values_bias)
+
+One program a piece of a token. For fp8 it is one a token, which goes over the row twice: first for its largest value.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import enqueue, kernel, read_row, stride_unit, strided, times_sigmoid
+from .common import kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
+from .fp8 import fp8_scale_for, largest_magnitude, strided_output, write_row
+from .launching import Launch
 
 PIECE = 1024
+
+
+@triton.jit
+def _activated(
+    x: tensor, values: tensor, bias: tensor, values_bias: tensor, columns: tensor, WIDTH: tl.constexpr
+) -> tensor:
+    y = read_row(x, columns, WIDTH)
+    if bias is not None:
+        y += read_row(bias, columns, WIDTH)
+    if values is None:
+        y = times_sigmoid(y, y * (1.5957691216057308 + 0.07135481627260025 * y * y))  # GELU in its tanh form
+    else:
+        other = read_row(values, columns, WIDTH)
+        if values_bias is not None:
+            other += read_row(values_bias, columns, WIDTH)
+        y = times_sigmoid(y, y) * other
+    return y
 
 
 # fmt: off
@@ -16,37 +38,52 @@ def activation_kernel(
     x: tensor, x_batch: tl.int64, x_token: tl.int64,
     values: tensor, values_batch: tl.int64, values_token: tl.int64,
     out: tensor, out_batch: tl.int64, out_token: tl.int64,
+    out_scales: tensor, out_scales_batch: tl.int64, out_scales_token: tl.int64,
     bias: tensor, values_bias: tensor, tokens: tl.int64,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
-    program, pieces = tl.program_id(0).to(tl.int64), (WIDTH + BLOCK - 1) // BLOCK
-    batch, token = program // pieces // tokens, program // pieces % tokens
-    columns = program % pieces * BLOCK + tl.arange(0, BLOCK)
-    y = read_row(x + (batch * x_batch + token * x_token) * UNIT, columns, WIDTH)
-    if bias is not None:
-        y += read_row(bias, columns, WIDTH)
-    if values is None:
-        y = times_sigmoid(y, y * (1.5957691216057308 + 0.07135481627260025 * y * y))  # GELU in its tanh form
-    else:
-        other = read_row(values + (batch * values_batch + token * values_token) * UNIT, columns, WIDTH)
-        if values_bias is not None:
-            other += read_row(values_bias, columns, WIDTH)
-        y = times_sigmoid(y, y) * other
+    program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    batch, token = program // PIECES // tokens, program // PIECES % tokens
+    x += (batch * x_batch + token * x_token) * UNIT
     out += (batch * out_batch + token * out_token) * UNIT
-    tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
+    if values is not None:
+        values += (batch * values_batch + token * values_token) * UNIT
+    if out_scales is None:
+        piece = program % PIECES * BLOCK + columns
+        write_row(out, _activated(x, values, bias, values_bias, piece, WIDTH), None, piece, WIDTH)
+    else:
+        magnitudes = tl.zeros([BLOCK], tl.int32)
+        for start in range(0, WIDTH, BLOCK):
+            y = _activated(x, values, bias, values_bias, start + columns, WIDTH)  # 0 past the row's end
+            magnitudes = tl.maximum(magnitudes, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        fp8_scale = fp8_scale_for(largest_magnitude(magnitudes, columns, WIDTH))
+        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, fp8_scale)
+        for start in range(0, WIDTH, BLOCK):
+            y = _activated(x, values, bias, values_bias, start + columns, WIDTH)
+            write_row(out, y, fp8_scale, start + columns, WIDTH)
 
 
-def launch(x: Tensor, values: Tensor | None, bias: Tensor | None, values_bias: Tensor | None, out: Tensor) -> None:
+def prepare(
+    x: Tensor,
+    values: Tensor | None,
+    bias: Tensor | None,
+    values_bias: Tensor | None,
+    out: Tensor,
+    out_scales: Tensor | None,
+    variant: str | None = None,
+) -> Launch:
     batch, tokens, width = x.shape
     unit, block = stride_unit(x, values, out), min(triton.next_power_of_2(width), PIECE)
-    enqueue(
+    pieces = triton.cdiv(width, block) if out_scales is None else 1
+    return Launch(
         activation_kernel,
-        batch * tokens * triton.cdiv(width, block),
-        *(argument for t in (x, values, out) for argument in strided(t, 2, unit)),
+        batch * tokens * pieces,
+        *(*strided(x, 2, unit), *strided(values, 2, unit), *strided_output(out, unit), *strided(out_scales, 2)),
         *(bias, values_bias, tokens),
         WIDTH=width,
         BLOCK=block,
+        PIECES=pieces,
         UNIT=unit,
-        num_warps=max(1, block // 512),
+        num_warps=warps_for(block, variant),
     )

@@ -4,7 +4,7 @@ Keys arrive a tile at a time. Each query keeps its largest logit so far, and its
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -13,27 +13,12 @@ from torch import Tensor
 from triton.language import tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .common import current_target, enqueue, kernel, stride_unit, strided
+from .common import kernel, stride_unit, strided
+from .launching import Derived, Launch, current_architecture
+from .tilings import Tiling, attention_tilings
 
 WIDEST_HEAD, SMALLEST_TILE = 512, 16
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def choose_tiling(target: Any, padded_width: int, itemsize: int, masked: bool) -> Tiling:
-    """The largest tiles that compile without spills and fit in shared memory. None has been tuned on a GPU."""
-    amd = target is not None and target.backend == "hip"
-    if itemsize == 4:
-        return Tiling(32, 32, 4, 1) if padded_width <= 64 else Tiling(16, 16, 4, 1)
-    if padded_width > 128:
-        return Tiling(32 if padded_width == 256 else 16, 16, 4, 1)
-    return Tiling(128, 32, 4, 1) if amd else Tiling(128, 32 if masked else 64, 8, 2)
 
 
 # fmt: off
@@ -62,7 +47,7 @@ def _add_keys(
     # multiply-add, whose unrounded product can exceed the rounded maximum enough to overflow.
     exponent = scale * LOG2_E
     if key_bias is not None:
-        logits = logits * scale + tl.load(key_bias + positions, positions < keys, other=0.0)[None, :]
+        logits = logits * scale + tl.load(key_bias + positions, positions < keys, other=0.0).to(tl.float32)[None, :]
         exponent = LOG2_E
     if EDGE:
         visible = positions[None, :] <= last_key[:, None] if CAUSAL else positions[None, :] < keys
@@ -110,13 +95,16 @@ def attention_kernel(
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, MASK_BLOCK: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
-    program, tiles = tl.program_id(0).to(tl.int64), (queries + TILE_QUERIES - 1) // TILE_QUERIES
-    first, head, batch = program % tiles * TILE_QUERIES, program // tiles % heads, program // tiles // heads
+    program, tiles = tl.program_id(0), ((queries + TILE_QUERIES - 1) // TILE_QUERIES).to(tl.int32)
+    first, task = program % tiles * TILE_QUERIES, program // tiles
+    head, batch = task % heads.to(tl.int32), task // heads.to(tl.int32)
+    kv_head = head // group.to(tl.int32)
+    head, batch, kv_head = head.to(tl.int64), batch.to(tl.int64), kv_head.to(tl.int64)
+    # Rows stay 32-bit until they meet a stride, which saves registers.
     rows, columns = first + tl.arange(0, TILE_QUERIES), tl.arange(0, BLOCK)[None, :]
-    inside = (rows[:, None] < queries) & (columns < WIDTH)
-    q += (batch * q_batch + head * q_head + rows[:, None] * q_token) * UNIT + columns
+    inside = (rows[:, None] < queries.to(tl.int32)) & (columns < WIDTH)
+    q += (batch * q_batch + head * q_head + rows[:, None].to(tl.int64) * q_token) * UNIT + columns
     q_tile = tl.load(q, inside, other=0.0)
-    kv_head = head // group
     k += (batch * k_batch + kv_head * k_head) * UNIT
     v += (batch * v_batch + kv_head * v_head) * UNIT
     if key_bias is not None:
@@ -124,13 +112,13 @@ def attention_kernel(
     keys = tl.cast(length if kv_lens is None else tl.minimum(tl.maximum(tl.load(kv_lens + batch), 0), length), tl.int32)
 
     # Every query of the tile sees the keys before `shared`, and none sees those from `end` on.
-    last_key = (rows + (keys - queries)).to(tl.int32)
+    last_key = rows + (keys - queries).to(tl.int32)
     shared, end = keys, keys
     if CAUSAL:
         shared = tl.maximum(first + 1 + keys - queries, 0).to(tl.int32)
         end = tl.minimum(tl.maximum(first + TILE_QUERIES + keys - queries, 0), keys).to(tl.int32)
     if attended is not None:
-        offset = batch * mask_batch + head * mask_head + first // MASK_BLOCK * mask_row
+        offset = batch * mask_batch + head * mask_head + (first // MASK_BLOCK).to(tl.int64) * mask_row
         attended, before = attended + offset, before + offset
     # The loops count attended keys only, so a masked block costs nothing.
     shared = _among_attended(shared // TILE_KEYS * TILE_KEYS, before, MASK_BLOCK)
@@ -138,35 +126,44 @@ def attention_kernel(
 
     top = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
     total, result = tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, BLOCK], tl.float32)
-    for count in range(0, shared, TILE_KEYS):
-        start = _attended_key(count, attended, MASK_BLOCK)
-        top, total, result = _add_keys(
-            top, total, result, q_tile, k, k_token, v, v_token, k_map, v_map, batch.to(tl.int32), kv_head.to(tl.int32),
-            key_bias, start, keys, last_key, scale, False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
-        )  # fmt: skip
     # Descriptors cannot mask: a cache holds anything past kv_lens, so these last tiles use pointers.
+    # They come first, so that those do not take up registers during the long loop.
     for count in tl.range(shared, end, TILE_KEYS, num_stages=1):
         start = _attended_key(count, attended, MASK_BLOCK)
         top, total, result = _add_keys(
             top, total, result, q_tile, k, k_token, v, v_token, None, None, None, None,
             key_bias, start, keys, last_key, scale, True, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
         )  # fmt: skip
+    for count in range(0, shared, TILE_KEYS):
+        start = _attended_key(count, attended, MASK_BLOCK)
+        top, total, result = _add_keys(
+            top, total, result, q_tile, k, k_token, v, v_token, k_map, v_map, batch.to(tl.int32), kv_head.to(tl.int32),
+            key_bias, start, keys, last_key, scale, False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, UNIT,
+        )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)  # A query with no keys: its result is 0, and its top still -inf.
-    out += (batch * out_batch + head * out_head + rows[:, None] * out_token) * UNIT + columns
+    out += (batch * out_batch + head * out_head + rows[:, None].to(tl.int64) * out_token) * UNIT + columns
     tl.store(out, (result / total[:, None]).to(out.dtype.element_ty), inside)
     if lse is not None:
         top = top * scale if key_bias is None else top
         tl.store(lse + batch * lse_batch + head * lse_head + rows, top + tl.log(total), rows < queries)
 
 
-def _descriptor(x: Tensor, keys: int, block: int) -> TensorDescriptor | None:
+def _strides(x: Tensor) -> list[int]:
+    """That of an axis of size 1 is arbitrary, so any valid one will do."""
+    return [*(8 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False)), 1]
+
+
+def _descriptor(x: Tensor, keys: int, block: int, architecture: str | None) -> Derived | None:
     """For the bulk copy engine of Hopper and later, if it can address this tensor."""
-    # The stride of an axis of size 1 is arbitrary, so any valid one will do.
-    strides = [8 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False)]
-    if x.itemsize != 2 or block > 128 or x.data_ptr() % 16 or any(stride % 8 or not stride for stride in strides):
+    if x.itemsize != 2 or block > 128 or x.data_ptr() % 16 or any(s % 8 or not s for s in _strides(x)[:3]):
         return None
-    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, keys, 1, block])
+    if architecture != "sm_90" and x.nbytes < 2**17:
+        # On Blackwell, drivers up to 13.1 may fault on a map of so small a tensor unless it is dense.
+        dense = x.shape, _strides(torch.empty(x.shape, device="meta")), [1, keys, 1, block]
+        return Derived(lambda base: [TensorDescriptor(base.contiguous(), *map(list, dense))], x)
+    layout = list(x.shape), _strides(x), [1, keys, 1, block]
+    return Derived(lambda base: [TensorDescriptor(base, *layout)], x)
 
 
 def _mask_tables(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,17 +172,28 @@ def _mask_tables(mask: Tensor) -> tuple[Tensor, Tensor]:
     return padded.argsort(dim=-1, descending=True, stable=True).int(), padded.cumsum(-1, dtype=torch.int32) - padded
 
 
-def refusal(call: Any) -> str | None:
+def _mask_arguments(mask: Tensor | None) -> tuple:
+    if mask is None:
+        return None, None, 0, 0, 0
+    tables = torch.empty(*mask.shape[:3], mask.shape[3] + 2, device="meta")
+    return Derived(_mask_tables, mask, 2), *strided(tables, 3)[1:]
+
+
+def refusal(call: Any, architecture: str | None, variant: str | None) -> str | None:
     if call.block_mask is not None and call.block_size % SMALLEST_TILE:
         return f"its block_size must be a multiple of {SMALLEST_TILE}"
     if call.q.shape[3] > WIDEST_HEAD:
         return f"its widest head is {WIDEST_HEAD}"
+    if not (tilings := attention_tilings(architecture, call.q.shape[3], call.q.itemsize)):
+        return f"on {architecture} it would spill registers with {call.q.dtype} heads of {call.q.shape[3]}"
+    if variant and variant not in map(str, tilings[1:]):
+        return "that tiling is not a candidate for this call on this GPU"
     if max(call.q.shape[1], call.k.shape[1]) > 2**30:
         return "its longest sequence is 2^30 tokens"
     return None if call.scale > 0 else "it needs a positive scale"
 
 
-def launch(
+def prepare(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -198,25 +206,27 @@ def launch(
     causal: bool,
     block_size: int,
     return_lse: bool,
-) -> None:
+    variant: str | None = None,
+) -> Launch:
     batch, queries, heads, width = q.shape
     block, unit = max(SMALLEST_TILE, triton.next_power_of_2(width)), stride_unit(q, k, v, out)
-    target = current_target()
-    nvidia = target is not None and target.backend == "cuda"
-    bulk_copies = nvidia and target.arch >= 90 and unit == 8
-    masked = causal or key_bias is not None or (block_mask is not None and not bulk_copies)
-    tiling = choose_tiling(target, block, q.itemsize, masked)
-    attended, before = (None, None) if block_mask is None else _mask_tables(block_mask)
+    architecture = current_architecture()
+    nvidia = architecture is not None and architecture.startswith("sm_")
+    # sm_120 has the copy engine too, but there Triton 3.6 reaches it through a call into the driver.
+    bulk_copies = architecture in ("sm_90", "sm_100", "sm_103") and unit == 8
+    tiling = next(t for t in attention_tilings(architecture, width, q.itemsize) if variant in (None, str(t)))
     if block_mask is not None:  # No tile may straddle two blocks.
         rows, keys = math.gcd(tiling.queries, block_size), math.gcd(tiling.keys, block_size)
         tiling = Tiling(rows, keys, max(2, tiling.warps * rows // tiling.queries), tiling.stages)
-    enqueue(
+        # Looking a block up takes every other stage of the pipeline.
+        tiling = tiling._replace(stages=2 * tiling.stages - 1)
+    return Launch(
         attention_kernel,
         batch * heads * triton.cdiv(queries, tiling.queries),
         *(argument for t in (q, k, v, out) for argument in strided(t, 3, unit)),
         *(*strided(lse, 2), kv_lens, *strided(key_bias, 1)),
-        *(_descriptor(t, tiling.keys, block) if bulk_copies else None for t in (k, v)),
-        *(attended, *strided(before, 3)),
+        *(_descriptor(t, tiling.keys, block, architecture) if bulk_copies else None for t in (k, v)),
+        *_mask_arguments(block_mask),
         *(queries, k.shape[1], heads, heads // k.shape[2], scale),
         CAUSAL=causal,
         WIDTH=width,

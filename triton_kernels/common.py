@@ -10,6 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from .launching import current_architecture
+from .tilings import ROW_VARIANTS
+
 
 @triton.jit
 def read_row(row: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
@@ -45,20 +48,8 @@ def strided(tensor: Tensor | None, count: int, unit: int = 1) -> tuple:
     return (None, *[0] * count) if tensor is None else (tensor, *[n // unit for n in _outer_strides(tensor)])
 
 
-def warps_for(elements: int) -> int:
-    """About 16 elements a thread, up to the 1,024 threads that 64-wide waves allow."""
-    return max(1, min(16, elements // 512))
-
-
-def current_target() -> Any:
-    """The GPU being compiled for, or None in the interpreter."""
-    return None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
-
-
-def enqueue(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Launch on the first grid axis, the only one that holds more than 65,535 programs."""
-    target = current_target()
-    if target is not None and target.backend == "hip":
-        # There Triton compiles again once a tensor outgrows 2 GiB. It cannot see a wrapped tensor's size.
-        arguments = tuple(triton.reinterpret(a, a.dtype) if isinstance(a, Tensor) else a for a in arguments)
-    function[(programs,)](*arguments, **options, enable_fp_fusion=True)
+def warps_for(elements: int, variant: str | None) -> int:
+    """Up to the 1,024 threads that 64-wide waves allow, and no more than leave each thread 16 bytes."""
+    lanes = 64 if (current_architecture() or "").startswith("gfx9") else 32
+    for_each_warp = max(32 * (ROW_VARIANTS[variant] if variant else 16), 8 * lanes)
+    return max(1, min(16, elements // for_each_warp))

@@ -3,13 +3,14 @@
 One program a token. A row that fits in registers is read once; a wider one is walked in pieces.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import enqueue, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
+from .common import kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
+from .fp8 import fp8_scale_for, largest_magnitude, strided_output, write_row
+from .launching import Launch
 
 WIDEST_IN_REGISTERS, PIECE = 8192, 4096
 
@@ -56,30 +57,6 @@ def _modulated(
     if shift is not None:
         y += read_row(shift, columns, WIDTH)
     return times_sigmoid(y, y) if SILU else y
-
-
-@triton.jit
-def _largest(y: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
-    """Infinite if any is NaN."""
-    return tl.max(tl.where(columns < WIDTH, tl.where(y == y, tl.abs(y), float("inf")), 0.0))
-
-
-@triton.jit
-def _fp8_scale(largest: tensor) -> tensor:
-    return tl.where(largest == float("inf"), float("nan"), tl.maximum(largest * (1 / 448), 1e-30))
-
-
-@triton.jit
-def _write(out: tensor, y: tensor, fp8_scale: tensor, columns: tensor, WIDTH: tl.constexpr) -> None:
-    if fp8_scale is not None:
-        # In integers, as in csrc/common/float16.h, since Triton has no e4m3 type on every GPU.
-        y *= 1 / fp8_scale
-        exponent = tl.maximum(tl.abs(y).to(tl.int32, bitcast=True) >> 23, 121)
-        magic = (exponent + 20) << 23
-        steps = (tl.abs(y) + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
-        sign = y.to(tl.int32, bitcast=True) >> 24 & 0x80
-        y = tl.where(y == y, sign | (((exponent - 121) << 3) + steps), 0x7F)
-    tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
 
 
 # fmt: off
@@ -132,8 +109,8 @@ def norm_modulate_kernel(
             y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison if NORMALIZE else poison
             y = _modulated(y, weight, bias, scale, shift, columns, SILU, WIDTH)
             if out_scales is not None:
-                fp8_scale = _fp8_scale(_largest(y, columns, WIDTH))
-            _write(out, y, fp8_scale, columns, WIDTH)
+                fp8_scale = fp8_scale_for(largest_magnitude(y, columns, WIDTH))
+            write_row(out, y, fp8_scale, columns, WIDTH)
     else:
         total = tl.zeros([BLOCK], tl.float32)
         for start in range(0, WIDTH, BLOCK):
@@ -149,21 +126,21 @@ def norm_modulate_kernel(
                     total += y * y
                 factor *= tl.rsqrt(tl.sum(total) / WIDTH + eps)
             if out_scales is not None:
-                largest = 0.0
+                largest = 0
                 for start in range(0, WIDTH, BLOCK):
                     y = (read_row(source, start + columns, WIDTH) - mean) * factor
                     y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
-                    largest = tl.maximum(largest, _largest(y, start + columns, WIDTH))
-                fp8_scale = _fp8_scale(largest)
+                    largest = tl.maximum(largest, largest_magnitude(y, start + columns, WIDTH))
+                fp8_scale = fp8_scale_for(largest)
             for start in range(0, WIDTH, BLOCK):
                 y = (read_row(source, start + columns, WIDTH) - mean) * factor
                 y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
-                _write(out, y, fp8_scale, start + columns, WIDTH)
+                write_row(out, y, fp8_scale, start + columns, WIDTH)
     if out_scales is not None:
         tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, fp8_scale)
 
 
-def launch(
+def prepare(
     x: Tensor,
     residual: Tensor | None,
     gate: Tensor | None,
@@ -180,19 +157,18 @@ def launch(
     normalize: bool,
     silu: bool,
     normed: bool,
-) -> None:
-    if out is not None and out_scales is not None:
-        out = out.view(torch.uint8)
+    variant: str | None = None,
+) -> Launch:
     batch, tokens, width = x.shape
     tables = (gate, scale, shift)
-    tensors = (x, residual, out, residual_out, *tables)
-    unit = stride_unit(*tensors)
+    unit = stride_unit(x, residual, out, residual_out, *tables)
     piece = PIECE if out_scales is None else PIECE // 4  # Larger pieces spill on their way to fp8.
     block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else piece
-    enqueue(
+    return Launch(
         norm_modulate_kernel,
         batch * tokens,
-        *(argument for t in tensors for argument in strided(t, 2, unit)),
+        *(*strided(x, 2, unit), *strided(residual, 2, unit), *strided_output(out, unit)),
+        *(argument for t in (residual_out, *tables) for argument in strided(t, 2, unit)),
         *(1 if table is None else table.shape[1] for table in tables),
         *(*strided(out_scales, 2), *strided(index, 1)),
         *(weight, bias, tokens, eps),
@@ -202,5 +178,5 @@ def launch(
         WIDTH=width,
         BLOCK=block,
         UNIT=unit,
-        num_warps=warps_for(block),
+        num_warps=warps_for(block, variant),
     )

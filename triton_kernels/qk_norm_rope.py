@@ -1,6 +1,7 @@
 """y = x / rms(x) * weight;  (a, b) -> (a cos - b sin, a sin + b cos) for each pair of channels
 
-One program a token of q or of k, holding a tile of heads. Heads that do not fit in one tile are walked in turn.
+One program a token, first of q and then of k, so that its cos and sin are read once. It holds a tile of heads, and
+walks in turn those that do not fit in one.
 """
 
 from typing import Any
@@ -10,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import enqueue, kernel, stride_unit, strided, warps_for
+from .common import kernel, stride_unit, strided, warps_for
+from .launching import Launch
 
 TILE_ELEMENTS = 8192
 
@@ -61,19 +63,16 @@ def _one_token(
         if cos is not None:
             turning = columns < 2 * PAIRS
             if INTERLEAVED:
-                pairs = tl.arange(0, BLOCK // 2)[None, :]
-                c, s = _read(cos, pairs, pairs < PAIRS), _read(sin, pairs, pairs < PAIRS)
                 a, b = tl.split(tl.reshape(y, [TILE_HEADS, BLOCK // 2, 2]))
-                turned = tl.reshape(tl.join(a * c - b * s, a * s + b * c), [TILE_HEADS, BLOCK])
+                turned = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), [TILE_HEADS, BLOCK])
             else:
                 # The other half comes from the cache again: cheaper than moving it between threads.
                 partners = _shifted(columns, PAIRS, -PAIRS, PAIRS)
                 other = _read(rows, partners, inside & turning)
                 if weight is not None:
                     other *= factor * _read(weights, partners, inside & turning)
-                pairs = _shifted(columns, 0, -PAIRS, PAIRS)
                 other = tl.where(columns < PAIRS, -other, other)
-                turned = y * _read(cos, pairs, turning) + other * _read(sin, pairs, turning)
+                turned = y * cos + other * sin
                 tl.debug_barrier()  # In place, every thread must have read its partner before any is overwritten.
             y = tl.where(turning, turned, y)
         tl.store(out + heads * out_head * UNIT + columns, y.to(out.dtype.element_ty), inside)
@@ -95,19 +94,24 @@ def qk_norm_rope_kernel(
 ) -> None:
     # fmt: on
     program = tl.program_id(0).to(tl.int64)
-    batch, token = program // (q_tokens + k_tokens), program % (q_tokens + k_tokens)
-    is_query = token < q_tokens
-    token = tl.where(is_query, token, token - q_tokens)
+    tokens = tl.maximum(q_tokens, k_tokens)
+    batch, token = program // tokens, program % tokens
     if cos is not None:
-        cos += (batch * cos_batch + token * cos_token) * ANGLE_UNIT
-        sin += (batch * sin_batch + token * sin_token) * ANGLE_UNIT
-    if is_query:
+        if INTERLEAVED:
+            pairs = tl.arange(0, BLOCK // 2)[None, :]
+            turning = pairs < PAIRS
+        else:
+            columns = tl.arange(0, BLOCK)[None, :]
+            pairs, turning = _shifted(columns, 0, -PAIRS, PAIRS), columns < 2 * PAIRS
+        cos = _read(cos + (batch * cos_batch + token * cos_token) * ANGLE_UNIT, pairs, turning)
+        sin = _read(sin + (batch * sin_batch + token * sin_token) * ANGLE_UNIT, pairs, turning)
+    if token < q_tokens:
         _one_token(
             q + (batch * q_batch + token * q_token) * UNIT, q_head,
             q_out + (batch * q_out_batch + token * q_out_token) * UNIT, q_out_head,
             q_weight, cos, sin, eps, Q_HEADS, Q_ACROSS, Q_TILE, WIDTH, BLOCK, PAIRS, INTERLEAVED, UNIT,
         )  # fmt: skip
-    elif k is not None:
+    if k is not None and token < k_tokens:
         _one_token(
             k + (batch * k_batch + token * k_token) * UNIT, k_head,
             k_out + (batch * k_out_batch + token * k_out_token) * UNIT, k_out_head,
@@ -115,11 +119,11 @@ def qk_norm_rope_kernel(
         )  # fmt: skip
 
 
-def refusal(call: Any) -> str | None:
+def refusal(call: Any, architecture: str | None, variant: str | None) -> str | None:
     return f"its widest head is {TILE_ELEMENTS}" if call.q.shape[3] > TILE_ELEMENTS else None
 
 
-def launch(
+def prepare(
     q: Tensor,
     k: Tensor | None,
     q_weight: Tensor | None,
@@ -130,16 +134,18 @@ def launch(
     k_out: Tensor | None,
     eps: float,
     interleaved: bool,
-) -> None:
+    variant: str | None = None,
+) -> Launch:
     batch, q_tokens, q_heads, width = q.shape
     k_tokens, k_heads = (0, 1) if k is None else k.shape[1:3]
     block = max(2, triton.next_power_of_2(width))
-    q_tile, k_tile = (min(triton.next_power_of_2(heads), TILE_ELEMENTS // block) for heads in (q_heads, k_heads))
+    most_heads = max(1, TILE_ELEMENTS * 2 // q.itemsize // block)
+    q_tile, k_tile = (min(triton.next_power_of_2(heads), most_heads) for heads in (q_heads, k_heads))
     q_across, k_across = (weight is not None and weight.shape[0] != width for weight in (q_weight, k_weight))
     unit, angle_unit = stride_unit(q, k, q_out, k_out), stride_unit(cos, sin)
-    enqueue(
+    return Launch(
         qk_norm_rope_kernel,
-        batch * (q_tokens + k_tokens),
+        batch * max(q_tokens, k_tokens),
         *(argument for t in (q, k, q_out, k_out) for argument in strided(t, 3, unit)),
         *(*strided(cos, 2, angle_unit), *strided(sin, 2, angle_unit), q_weight, k_weight, q_tokens, k_tokens, eps),
         *(q_heads, q_across, q_tile, k_heads, k_across, k_tile),
@@ -149,5 +155,5 @@ def launch(
         INTERLEAVED=interleaved,
         UNIT=unit,
         ANGLE_UNIT=angle_unit,
-        num_warps=warps_for(max(q_tile, k_tile) * block),
+        num_warps=warps_for(max(q_tile, k_tile) * block, variant),
     )

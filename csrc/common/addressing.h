@@ -15,6 +15,12 @@ DITFUSE_INLINE int64_t integer_at(const View& view, int64_t batch, int64_t token
   return view.dtype == DType::i32 ? *row_of<int32_t>(view, batch, token) : *row_of<int64_t>(view, batch, token);
 }
 
+DITFUSE_INLINE float float_at(const View& view, int64_t batch, int64_t token) {
+  if (view.dtype == DType::f32) return *row_of<float>(view, batch, token);
+  return view.dtype == DType::f16 ? widen(*row_of<Half>(view, batch, token))
+                                  : widen(*row_of<BFloat16>(view, batch, token));
+}
+
 // Calls body with a value of the C++ type that dtype names. For host code.
 template <class Body>
 static inline auto with_type(DType dtype, Body body) {

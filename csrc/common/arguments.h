@@ -37,6 +37,7 @@ struct ActivationArgs {
   View x, values;          // [B, S, C]
   View bias, values_bias;  // [C]
   View out;
+  View out_scales;  // as in NormArgs
 };
 
 struct RopeArgs {
@@ -52,7 +53,7 @@ struct RopeArgs {
 struct AttentionArgs {
   View q, k, v;     // [B, S, H, D]
   View kv_lens;     // [B]
-  View key_bias;    // fp32 [B|1, S_kv]
+  View key_bias;    // [B|1, S_kv]
   View block_mask;  // bool [B|1, H|1, S / block_size, S_kv / block_size], rounded up
   View out, lse;    // lse is fp32 [B, H, S]
   float scale;

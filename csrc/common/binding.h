@@ -45,7 +45,7 @@ inline NormArgs norm_args_from(const pybind11::tuple& t) {
 
 inline ActivationArgs activation_args_from(const pybind11::tuple& t) {
   const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4)};
+  return {v(0), v(1), v(2), v(3), v(4), v(5)};
 }
 
 inline RopeArgs rope_args_from(const pybind11::tuple& t) {

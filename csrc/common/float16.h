@@ -5,7 +5,9 @@
 #include <cstring>
 
 // Static, so that the linker cannot swap in a copy compiled for another instruction set.
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__CUDACC__)
+#define DITFUSE_INLINE static inline __host__ __device__
+#elif defined(__HIP__)  // Where those two words come from a header that may not have been read yet.
 #define DITFUSE_INLINE static inline __attribute__((host)) __attribute__((device))
 #else
 #define DITFUSE_INLINE static inline
@@ -71,6 +73,13 @@ DITFUSE_INLINE void narrow(float x, Float8* to) {
   const uint32_t magic = (exponent + 20) << 23;
   const uint32_t steps = bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(magic)) - magic;
   to->bits = x != x ? 0x7fu : sign | (((exponent - smallest) << 3) + steps);
+}
+
+// The first in the lowest byte.
+DITFUSE_INLINE uint32_t narrow_four(float a, float b, float c, float d) {
+  Float8 bytes[4];
+  narrow(a, bytes), narrow(b, bytes + 1), narrow(c, bytes + 2), narrow(d, bytes + 3);
+  return bytes[0].bits | bytes[1].bits << 8 | bytes[2].bits << 16 | uint32_t{bytes[3].bits} << 24;
 }
 
 }  // namespace ditfuse

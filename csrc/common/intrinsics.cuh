@@ -15,7 +15,7 @@ DITFUSE_DEVICE char* dynamic_shared() {
 }
 
 template <class Params>
-cudaError_t launch(void (*kernel)(Params), unsigned blocks, unsigned threads, int shared_bytes, void* stream,
+cudaError_t launch(void (*kernel)(Params), dim3 blocks, dim3 threads, int shared_bytes, void* stream,
                    const Params& params) {
   const void* entry = reinterpret_cast<const void*>(kernel);
 #ifndef __HIP__
@@ -25,14 +25,16 @@ cudaError_t launch(void (*kernel)(Params), unsigned blocks, unsigned threads, in
   }
 #endif
   void* arguments[] = {const_cast<Params*>(&params)};
-  return cudaLaunchKernel(entry, dim3(blocks), dim3(threads), arguments, shared_bytes,
-                          static_cast<cudaStream_t>(stream));
+  return cudaLaunchKernel(entry, blocks, threads, arguments, shared_bytes, static_cast<cudaStream_t>(stream));
 }
 
 #ifdef __HIP__
 
 #define DITFUSE_MFMA
-constexpr const char* kPlatform = "hip";
+constexpr bool kIsAmd = true;
+
+// Leaves registers for two waves on each SIMD, so that one's softmax hides behind the other's products.
+#define DITFUSE_ATTENTION_BOUNDS(threads) __launch_bounds__(threads, 2)
 
 // Right in device code only: the host is compiled once for GPUs of both widths.
 #ifdef __GFX9__
@@ -56,7 +58,16 @@ DITFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(valu
 DITFUSE_DEVICE float shuffle(float value, int lane) { return __shfl(value, lane); }
 DITFUSE_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DITFUSE_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
+DITFUSE_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DITFUSE_DEVICE float to_float(Half x) { return bit_cast<_Float16>(x); }
+
+DITFUSE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
+#ifdef __gfx950__  // gfx942 has the instruction too, but for another fp8 format.
+  return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false), true);
+#else
+  return narrow_four(a, b, c, d);
+#endif
+}
 
 DITFUSE_DEVICE uint32_t pack(float low, float high, Half) {
   return bit_cast<uint16_t>(static_cast<_Float16>(low)) | uint32_t{bit_cast<uint16_t>(static_cast<_Float16>(high))}
@@ -69,11 +80,20 @@ DITFUSE_DEVICE uint32_t pack(float low, float high, BFloat16) {
   return first.bits | uint32_t{second.bits} << 16;
 }
 
-// These GPUs have no 16-byte asynchronous copy in common, so it is an ordinary load and store.
-DITFUSE_DEVICE void copy_async(char* shared, const char* global, bool valid) {
-  *reinterpret_cast<uint4*>(shared) = valid ? *reinterpret_cast<const uint4*>(global) : make_uint4(0, 0, 0, 0);
+// These GPUs have no 16-byte asynchronous copy in common, so one waits in registers while other work goes on.
+using Copy = uint4;
+DITFUSE_DEVICE Copy start_copy(char*, const char* global, bool valid) {
+  return valid ? *reinterpret_cast<const uint4*>(global) : make_uint4(0, 0, 0, 0);
 }
+DITFUSE_DEVICE void finish_copy(char* shared, Copy copy) { *reinterpret_cast<uint4*>(shared) = copy; }
 DITFUSE_DEVICE void wait_for_copies() {}
+// Clang would move the products that should hide a copy to after the wait for it.
+DITFUSE_DEVICE void keep_work_above() { __builtin_amdgcn_sched_barrier(0); }
+
+// The last two bytes of each, or the first two.
+DITFUSE_DEVICE uint32_t join_halves(uint32_t low, uint32_t high, bool last) {
+  return __builtin_amdgcn_perm(high, low, last ? 0x07060302u : 0x05040100u);
+}
 
 #ifdef DITFUSE_MATRIX_CORES
 template <class T>
@@ -97,8 +117,10 @@ DITFUSE_DEVICE void mfma_16x16x16(float (&d)[4], const uint32_t (&a)[2], const u
 
 #else
 
-constexpr const char* kPlatform = "cuda";
+constexpr bool kIsAmd = false;
 constexpr int kWaveSize = 32;
+
+#define DITFUSE_ATTENTION_BOUNDS(threads) __launch_bounds__(threads)
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #define DITFUSE_MATRIX_CORES
@@ -118,6 +140,26 @@ DITFUSE_DEVICE float fast_exp2(float x) {
 DITFUSE_DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+DITFUSE_DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DITFUSE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12010)
+  uint32_t bits;
+  asm("{ .reg .b16 low, high;"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(bits)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bits;
+#else
+  return narrow_four(a, b, c, d);
+#endif
 }
 
 DITFUSE_DEVICE float to_float(Half x) {
@@ -146,15 +188,26 @@ DITFUSE_DEVICE uint32_t pack(float low, float high, BFloat16) {
   return bits;
 }
 
-DITFUSE_DEVICE uint32_t shared_address(const char* pointer) { return __cvta_generic_to_shared(pointer); }
+#define DITFUSE_MAX_INSTRUCTIONS
+DITFUSE_DEVICE float larger_magnitude(float largest, float value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  return largest;
+}
+DITFUSE_DEVICE uint32_t max_of_32_lanes(uint32_t bits) { return __reduce_max_sync(0xffffffffu, bits); }
 
-// Starts copying 16 bytes, or zeros if not valid. They may be used after wait_for_copies and a barrier.
-DITFUSE_DEVICE void copy_async(char* shared, const char* global, bool valid) {
+DITFUSE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts copying 16 bytes, or zeros if not valid. They may be used after finish_copy, wait_for_copies and a barrier.
+struct Copy {};
+DITFUSE_DEVICE Copy start_copy(char* shared, const char* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 16 : 0)
                : "memory");
+  return {};
 }
 
+DITFUSE_DEVICE void finish_copy(char*, Copy) {}
+DITFUSE_DEVICE void keep_work_above() {}
 DITFUSE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices. Lane l supplies the address of row l % 8 of matrix l / 8.

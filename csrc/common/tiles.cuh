@@ -1,7 +1,8 @@
 // Products of 16 x 16 tiles by one wave, on NVIDIA's mma.sync or AMD's MFMA.
 //
-// A lane holds element e of a tile at (tile_row(e), tile_column(e)), for sums and for left operands alike, so one
-// product's result can feed the next without leaving its registers. `at(row, column)` gives a shared address.
+// A lane holds element e of a tile at row slot_row(row_slot(e)) and column lane_column() + column_offset(e), for sums
+// and for left operands alike, so one product's result can feed the next without leaving its registers. `at(row,
+// column)` gives a shared address, and `tile_at(column)` the `at` of the tile that begins there.
 #pragma once
 
 #include "common/intrinsics.cuh"
@@ -37,24 +38,51 @@ DITFUSE_DEVICE int slot_row(int) { return lane() % 16; }
 DITFUSE_DEVICE int lane_column() { return lane() / 16 * 4; }
 DITFUSE_DEVICE constexpr int column_offset(int element) { return element; }
 
+// Both operands of a product are read 16 bytes a lane, so they have the same order of columns, which is all it needs.
+constexpr int kDepth = 2 * kTile;
+struct Operands {
+  Operand at[kDepth / kTile];
+};
+
 template <class At>
-DITFUSE_DEVICE Operand load_left(At at) {
-  const uint2 bits = *reinterpret_cast<const uint2*>(at(slot_row(0), lane_column()));
-  return {{bits.x, bits.y}};
+DITFUSE_DEVICE Operands load_left(At at) {
+  const uint4 bits = *reinterpret_cast<const uint4*>(at(slot_row(0), 2 * lane_column()));
+  return {{{{bits.x, bits.y}}, {{bits.z, bits.w}}}};
 }
 
 // A right operand that is stored transposed, as keys are.
 template <class At>
-DITFUSE_DEVICE Operand load_right_transposed(At at) {
+DITFUSE_DEVICE Operands load_right_transposed(At at) {
   return load_left(at);
 }
 
-template <class At>
-DITFUSE_DEVICE Operand load_right(At at) {
-  const auto bits = [&](int e) -> uint32_t {
-    return *reinterpret_cast<const uint16_t*>(at(lane_column() + e, slot_row(0)));
-  };
-  return {{bits(0) | bits(1) << 16, bits(2) | bits(3) << 16}};
+// Calls body(n, right operand) for the tiles of 16 rows of kWidth. There is no transposing load, so a lane reads
+// neighbouring columns at once and gives one to each tile: column c of tile n is the rows' c * tiles + n.
+template <int kWidth, class TileAt, class Body>
+DITFUSE_DEVICE void for_right_tiles(TileAt tile_at, Body body) {
+  constexpr int kTiles = kWidth / kTile;
+  struct alignas(2 * kTiles) Run {
+    uint32_t pairs[kTiles / 2];
+  } rows[kPerLane];
+#pragma unroll
+  for (int e = 0; e < kPerLane; ++e)
+    rows[e] = *reinterpret_cast<const Run*>(tile_at(0)(lane_column() + e, slot_row(0) * kTiles));
+#pragma unroll
+  for (int n = 0; n < kTiles; ++n) {
+    const auto pair = [&](int e) { return join_halves(rows[e].pairs[n / 2], rows[e + 1].pairs[n / 2], n % 2); };
+    body(n, Operand{{pair(0), pair(2)}});
+  }
+}
+
+// Of products with those tiles, back in the rows' own order.
+template <class T, int kTiles, class TileAt>
+DITFUSE_DEVICE void store_products(const Sums (&sums)[kTiles], TileAt tile_at) {
+#pragma unroll
+  for (int e = 0; e < kPerLane; ++e) {
+    uint32_t* to = reinterpret_cast<uint32_t*>(tile_at(0)(slot_row(0), (lane_column() + e) * kTiles));
+#pragma unroll
+    for (int n = 0; n < kTiles; n += 2) to[n / 2] = pack(sums[n].at[e], sums[n + 1].at[e], T{});
+  }
 }
 
 // MFMA leaves its result transposed relative to its left operand. Swapping the operands undoes that.
@@ -71,25 +99,45 @@ DITFUSE_DEVICE int slot_row(int slot) { return lane() / 4 + 8 * slot; }
 DITFUSE_DEVICE int lane_column() { return lane() % 4 * 2; }
 DITFUSE_DEVICE constexpr int column_offset(int element) { return element % 2 + element / 4 * 8; }
 
+constexpr int kDepth = kTile;
+struct Operands {
+  Operand at[kDepth / kTile];
+};
+
 template <class At>
-DITFUSE_DEVICE Operand load_left(At at) {
-  Operand operand;
-  ldmatrix_x4(operand.pairs, at(lane() % 16, lane() / 16 * 8));
-  return operand;
+DITFUSE_DEVICE Operands load_left(At at) {
+  Operands operands;
+  ldmatrix_x4(operands.at[0].pairs, at(lane() % 16, lane() / 16 * 8));
+  return operands;
 }
 
 template <class At>
-DITFUSE_DEVICE Operand load_right_transposed(At at) {
-  Operand operand;
-  ldmatrix_x4(operand.pairs, at(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 8));
-  return operand;
+DITFUSE_DEVICE Operands load_right_transposed(At at) {
+  Operands operands;
+  ldmatrix_x4(operands.at[0].pairs, at(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 8));
+  return operands;
 }
 
-template <class At>
-DITFUSE_DEVICE Operand load_right(At at) {
-  Operand operand;
-  ldmatrix_x4_trans(operand.pairs, at(lane() % 16, lane() / 16 * 8));
-  return operand;
+template <int kWidth, class TileAt, class Body>
+DITFUSE_DEVICE void for_right_tiles(TileAt tile_at, Body body) {
+#pragma unroll
+  for (int n = 0; n < kWidth / kTile; ++n) {
+    Operand operand;
+    ldmatrix_x4_trans(operand.pairs, tile_at(n * kTile)(lane() % 16, lane() / 16 * 8));
+    body(n, operand);
+  }
+}
+
+template <class T, int kTiles, class TileAt>
+DITFUSE_DEVICE void store_products(const Sums (&sums)[kTiles], TileAt tile_at) {
+#pragma unroll
+  for (int n = 0; n < kTiles; ++n) {
+#pragma unroll
+    for (int e = 0; e < kPerLane; e += 2) {
+      char* to = tile_at(n * kTile)(slot_row(row_slot(e)), lane_column() + column_offset(e));
+      *reinterpret_cast<uint32_t*>(to) = pack(sums[n].at[e], sums[n].at[e + 1], T{});
+    }
+  }
 }
 
 template <class T>
@@ -100,8 +148,11 @@ DITFUSE_DEVICE void multiply_add(Sums& sums, const Operand& left, const Operand&
 
 #endif
 
-DITFUSE_DEVICE int tile_row(int element) { return slot_row(row_slot(element)); }
-DITFUSE_DEVICE int tile_column(int element) { return lane_column() + column_offset(element); }
+template <class T>
+DITFUSE_DEVICE void multiply_add(Sums& sums, const Operands& left, const Operands& right) {
+#pragma unroll
+  for (int i = 0; i < kDepth / kTile; ++i) multiply_add<T>(sums, left.at[i], right.at[i]);
+}
 
 template <class T>
 DITFUSE_DEVICE Operand as_operand(const Sums& sums) {

@@ -1,6 +1,8 @@
 // N neighbouring elements as one unit: 8 where everything is aligned to 16 bytes, else 1.
 #pragma once
 
+#include <type_traits>
+
 #include "common/addressing.h"
 #include "common/intrinsics.cuh"
 
@@ -63,6 +65,9 @@ DITFUSE_DEVICE Floats<N> widened(const Stored<T, N>& stored) {
       for (int j = 0; j < 4; ++j) {
         if constexpr (sizeof(T) == 4) {
           floats.at[4 * i + j] = bit_cast<float>(words[j]);
+        } else if constexpr (std::is_same_v<T, BFloat16>) {  // Spelt out, it is one instruction for each.
+          floats.at[8 * i + 2 * j] = bit_cast<float>(words[j] << 16);
+          floats.at[8 * i + 2 * j + 1] = bit_cast<float>(words[j] & 0xffff0000u);
         } else {
           floats.at[8 * i + 2 * j] = to_float(T{static_cast<uint16_t>(words[j])});
           floats.at[8 * i + 2 * j + 1] = to_float(T{static_cast<uint16_t>(words[j] >> 16)});
@@ -100,24 +105,33 @@ DITFUSE_DEVICE Stored<T, N> rounded(const Floats<N>& floats) {
   return stored;
 }
 
+// A row's scale, from its largest magnitude, which may be NaN.
+DITFUSE_DEVICE float fp8_scale(float largest) {
+  return largest < INFINITY ? fmaxf(largest * (1 / kLargestFloat8), 1e-30f) : NAN;
+}
+
 // Scaled by `factor`, which brings them into fp8's range.
+DITFUSE_DEVICE uint2 as_fp8(const Floats<kWide>& floats, float factor) {
+  const auto word = [&](const float* v) {
+    return pack_fp8(v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor);
+  };
+  return {word(floats.at), word(floats.at + 4)};
+}
+
 template <int N>
 DITFUSE_DEVICE void store_fp8(char* to, const Floats<N>& floats, float factor) {
-  uint64_t bytes = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    Float8 value;
-    narrow(floats.at[i] * factor, &value);
-    bytes |= uint64_t{value.bits} << 8 * i;
-  }
   if constexpr (N == 1) {
-    *to = bytes;
+    *to = pack_fp8(floats.at[0] * factor, 0, 0, 0);
   } else {
-    *reinterpret_cast<uint64_t*>(to) = bytes;
+    *reinterpret_cast<uint2*>(to) = as_fp8(floats, factor);
   }
 }
 
-DITFUSE_DEVICE float times_sigmoid(float x, float of) { return x * fast_inverse(1 + fast_exp2(of * -kLog2E)); }
+DITFUSE_DEVICE float silu(float x) { return x * fast_inverse(1 + fast_exp2(x * -kLog2E)); }
+
+DITFUSE_DEVICE float gelu(float x) {
+  return x * fast_inverse(1 + fast_exp2(x * (kGeluLinear * -kLog2E + kGeluCubic * -kLog2E * (x * x))));
+}
 
 // For weights and tables, which are small and cached, so their dtype is not worth a kernel of its own.
 template <int N>

@@ -136,10 +136,9 @@ class Attention {
     const auto row = [&](const View& view, int64_t i) {
       return row_of<T>(view, task_.batch, positions_[least(i, count_ - 1)], kv_head_);
     };
-    const float* bias = row_of<float>(args_.key_bias, task_.batch, 0);
     for (int64_t i = 0; i < rounded_up(count_, kRows); ++i) {
       prefetch(row(args_.k, i + kAhead)), prefetch(row(args_.v, i + kAhead));
-      bias_[i] = bias && i < count_ ? bias[positions_[i]] : 0;
+      bias_[i] = args_.key_bias.data && i < count_ ? float_at(args_.key_bias, task_.batch, positions_[i]) : 0;
       read_row(row(args_.k, i), keys_ + i * pitch_);
       if constexpr (!kPaired<T>) {
         read_row(row(args_.v, i), values_ + i * pitch_);

@@ -1,203 +1,143 @@
-// Flash attention on tensor cores. One block takes 128 queries of one head, 32 to a wave, past all their keys.
+// Flash attention on mma.sync or MFMA.
 //
-// Values are fetched while the logits are multiplied, and the next keys while the values are. Each query keeps its
-// largest logit so far, and its sum and output relative to that.
-#include "common/addressing.h"
-#include "common/tiles.cuh"
+// Values are fetched while the logits are multiplied, and the next keys while the values are.
 #include "gpu/kernels.h"
+#include "gpu/softmax.cuh"
 
 namespace ditfuse::gpu {
 namespace {
 
-constexpr int kWaves = 4, kThreads = kWaves * kTileLanes, kQueries = 128;
-// With 64 keys a step, heads of 128 spill registers on NVIDIA and outgrow shared memory on AMD.
-constexpr int kKeys = 32;
-// Bytes between shared rows. The padding puts the eight rows of one matrix load on different banks.
-template <int D>
-constexpr int kPitch = D * 2 + 16;
+template <int kHead, bool kBiased, int kWaveCount>
+struct Shape {
+  static constexpr int D = kHead, kWaves = kWaveCount, kThreads = kWaves * kTileLanes;
+  static constexpr bool kBias = kBiased;
+  // Where there are registers for the queries, keys and values take over their place in shared memory.
+  static constexpr bool kHoldsQueries = kThreads >= 256;
+  // More keys a step would spill registers, or with a bias leave room for only one block in AMD's 64 KB.
+  static constexpr int kKeys = D == 128 && (kWaves == 4 || kBias) ? 32 : 64;
+  static constexpr int kKeysAt = kHoldsQueries ? 0 : kQueries * D * 2, kValuesAt = kKeysAt + kKeys * D * 2;
+  static constexpr int kBiasAt = kValuesAt + kKeys * D * 2, kEnd = kBiasAt + (kBias ? kKeys * 4 : 0);
+  static constexpr int kSharedBytes = kEnd > kQueries * D * 2 ? kEnd : kQueries * D * 2;
+  // Two blocks fit AMD's 64 KB, and an RTX 4090's 100, of which NVIDIA's driver takes 1 for each.
+  static_assert(2 * kSharedBytes <= (kIsAmd ? 64 : 98) * 1024);
+};
 
 #ifdef DITFUSE_MATRIX_CORES
 
-constexpr int kRowTiles = kQueries / kWaves / kTile, kKeyTiles = kKeys / kTile;
-
-// Rows of D 16-bit elements in shared memory.
-template <int D, int kRows>
+// Rows of D 16-bit elements in shared memory. Each row's 16-byte chunks are permuted by its number, which puts the
+// rows of one matrix load on different banks. Padding would too, but then two blocks outgrow an RTX 4090's 100 KB.
+template <class S, int kRows>
 struct SharedRows {
-  static constexpr int kChunks = D / 8, kRowsAtOnce = kThreads / kChunks, kBytes = kRows * kPitch<D>;
+  static constexpr int kPitch = S::D * 2, kChunks = S::D / 8, kRowsAtOnce = S::kThreads / kChunks;
+  static constexpr int kTurns = kRows / kRowsAtOnce;
+  static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
   char* start;
+  Copy copies[kTurns];
 
-  // The tile that begins at this row and column, in the form that tiles.cuh takes.
+  // The tile that begins at this row and column, in the form that tiles.cuh takes. The row is a multiple of 8, and the
+  // column has no bit in common with one inside the tile.
   __device__ auto tile(int first_row, int first_column) const {
-    char* corner = start + first_row * kPitch<D> + first_column * 2;
-    return [corner](int row, int column) { return corner + row * kPitch<D> + column * 2; };
+    char* corner = start + first_row * kPitch + first_column / 64 * 128;
+    return [=](int row, int column) {
+      return corner + ((row * kPitch + (column * 2 ^ row % 8 * 16)) ^ first_column % 64 * 2);
+    };
   }
 
-  // Calls body(shared address, global address, whether its row is below `valid`) for this thread's 16-byte chunks.
+  // Calls body(turn, shared address, offset in a tensor, whether its row is below `valid`) for this thread's chunks.
   template <class Body>
-  __device__ void for_chunks(char* global, int64_t step, int valid, Body body) const {
+  __device__ void for_chunks(int64_t step, int valid, Body body) const {
     const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * 8;
-    global += row * step + column * 2;
+    int64_t offset = row * step + column * 2;
 #pragma unroll
-    for (int i = 0; i < kRows; i += kRowsAtOnce, global += kRowsAtOnce * step)
-      body(tile(i, 0)(row, column), global, i < valid - row);
+    for (int turn = 0; turn < kTurns; ++turn, offset += kRowsAtOnce * step)
+      body(turn, tile(turn * kRowsAtOnce, 0)(row, column), offset, turn * kRowsAtOnce < valid - row);
   }
 
   // Rows from `valid` on become zeros: what lies beyond a sequence may be NaN, or not be there at all.
-  __device__ void fetch(char* from, int64_t step, int valid) const {
-    for_chunks(from, step, valid,
-               [](char* shared, const char* global, bool inside) { copy_async(shared, global, inside); });
-  }
-};
-
-using Logits = Sums[kRowTiles][kKeyTiles];
-
-// Calls body(logit, row tile, row slot, key) for this lane's logits. Keys count from the lane's first, so that they
-// are constants: registers are too scarce here to hold one for each.
-template <class Body>
-DITFUSE_DEVICE void for_logits(Logits& logits, Body body) {
-#pragma unroll
-  for (int j = 0; j < kKeyTiles; ++j) {
-#pragma unroll
-    for (int e = 0; e < kPerLane; ++e) {
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) body(logits[i][j].at[e], i, row_slot(e), j * kTile + column_offset(e));
-    }
-  }
-}
-
-// What a wave has gathered for one tile of queries.
-template <int D>
-struct Running {
-  Sums result[D / kTile] = {};
-  float top[kRowsPerLane], total[kRowsPerLane] = {};  // total covers only this lane's keys until the end.
-
-  __device__ Running() {
-    for (int slot = 0; slot < kRowsPerLane; ++slot) top[slot] = -INFINITY;
+  __device__ void fetch(const char* from, int64_t step, int valid) {
+    for_chunks(step, valid, [&](int turn, char* shared, int64_t offset, bool inside) {
+      copies[turn] = start_copy(shared, from + offset, inside);
+    });
   }
 
-  // Turns logits into weights, 2^((logit - top) * exponent), and rescales what was gathered to the new top.
-  // Subtracting first matters: in a fused multiply-add, a huge logit can exceed its own rounded top and overflow.
-  __device__ void weigh(Sums (&logits)[kKeyTiles], float exponent) {
-    float origin[kRowsPerLane], decay[kRowsPerLane];
-    bool risen = false;
-#pragma unroll
-    for (int slot = 0; slot < kRowsPerLane; ++slot) origin[slot] = top[slot];
-    for_each(logits, [&](float& logit, int slot) { origin[slot] = fmaxf(origin[slot], logit); });
-#pragma unroll
-    for (int slot = 0; slot < kRowsPerLane; ++slot) {
-      const float new_top = row_max(origin[slot]);
-      origin[slot] = new_top == -INFINITY ? 0 : new_top;
-      decay[slot] = fast_exp2((top[slot] - origin[slot]) * exponent);
-      risen |= new_top != top[slot];
-      top[slot] = new_top, total[slot] *= decay[slot];
-    }
-    for_each(logits,
-             [&](float& logit, int slot) { total[slot] += logit = fast_exp2((logit - origin[slot]) * exponent); });
-    // After the first few steps a new top is rare.
-    if (risen) for_each(result, [&](float& value, int slot) { value *= decay[slot]; });
-  }
-
-  __device__ void normalize() {
-    float inverse[kRowsPerLane];
-#pragma unroll
-    for (int slot = 0; slot < kRowsPerLane; ++slot) {
-      total[slot] = row_sum(total[slot]);
-      inverse[slot] = total[slot] == 0 ? 0 : 1 / total[slot];
-    }
-    for_each(result, [&](float& value, int slot) { value *= inverse[slot]; });
-  }
-
-  template <int kCount, class Body>
-  __device__ static void for_each(Sums (&tiles)[kCount], Body body) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-      for (int e = 0; e < kPerLane; ++e) body(tiles[i].at[e], row_slot(e));
-    }
-  }
-};
-
-// kGeneral kernels take a key bias and a block mask.
-template <class T, int D, bool kGeneral>
-DITFUSE_DEVICE void attend(const AttentionArgs& args) {
-  const int queries = args.q.size[1], heads = args.q.size[2], length = args.k.size[1];
-  const unsigned tiles = (queries + kQueries - 1) / kQueries;
-  const int first = blockIdx.x % tiles * kQueries, head = blockIdx.x / tiles % heads,
-            batch = blockIdx.x / tiles / heads;
-  const int kv_head = head / (heads / static_cast<int>(args.k.size[2])),
-            wave_row = threadIdx.x / kTileLanes * (kQueries / kWaves);
-  const int64_t given = args.kv_lens.data ? integer_at(args.kv_lens, batch, 0) : length;
-  const int keys = given < 0 ? 0 : given > length ? length : given;
-  // Query r of the block sees the keys up to diagonal + r; without causal masking, that is past them all.
-  const int diagonal = args.causal ? first + keys - queries : keys;
-  const int end = diagonal + kQueries < keys ? diagonal + kQueries : keys;
-  const float exponent = kGeneral ? kLog2E : args.scale * kLog2E;
-  // The first key from `start` on that is not masked. The block size is a multiple of kQueries.
-  const auto unmasked = [&](int start) {
-    const unsigned size = args.block_size;
-    if (!kGeneral || !args.block_mask.data || start % kQueries) return start;
-    const char* mask = row_of(args.block_mask, batch, head, first / size);
-    for (unsigned block = start / size; start < end && !mask[block];) start = ++block * size;
-    return start;
-  };
-  int start = unmasked(0);
-
-  const SharedRows<D, kQueries> q{dynamic_shared()};
-  const SharedRows<D, kKeys> k{q.start + q.kBytes}, v{k.start + k.kBytes};
-  q.fetch(row_of(args.q, batch, first, head), args.q.stride[1], queries - first);
-  k.fetch(row_of(args.k, batch, start, kv_head), args.k.stride[1], keys - start);
-
-  Running<D> running[kRowTiles];
-  for (int next; start < end; start = next) {
+  // After this and a barrier, what was fetched can be read.
+  __device__ void land() const {
+    keep_work_above();
+    for_chunks(0, 0, [&](int turn, char* shared, int64_t, bool) { finish_copy(shared, copies[turn]); });
     wait_for_copies();
+  }
+};
+
+template <class T, class S>
+DITFUSE_DEVICE void attend(const AttentionArgs& args) {
+  constexpr int D = S::D, kKeys = S::kKeys, kRowTiles = kQueries / S::kWaves / kTile, kKeyTiles = kKeys / kTile;
+  const Task task(args);
+  const int wave_row = threadIdx.x / kTileLanes * (kQueries / S::kWaves), queries = args.q.size[1];
+  SharedRows<S, kQueries> q{dynamic_shared()};
+  SharedRows<S, kKeys> k{q.start + S::kKeysAt}, v{q.start + S::kValuesAt};
+  float* bias = reinterpret_cast<float*>(q.start + S::kBiasAt);
+  const auto fetch = [&](auto& rows, const View& from, int start) {
+    rows.fetch(row_of(from, task.batch, start, task.kv_head), from.stride[1], task.keys - start);
+  };
+
+  int start = task.unmasked(args, 0);
+  q.fetch(row_of(args.q, task.batch, task.first, task.head), args.q.stride[1], queries - task.first);
+  Operands held[kRowTiles][D / kDepth];
+  if constexpr (S::kHoldsQueries) {
+    q.land();
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+#pragma unroll
+      for (int n = 0; n < D / kDepth; ++n) held[i][n] = load_left(q.tile(wave_row + i * kTile, n * kDepth));
+    }
+    __syncthreads();
+  }
+  fetch(k, args.k, start);
+
+  Softmax<S::kBias> softmax[kRowTiles];
+  Sums result[kRowTiles][D / kTile] = {};
+  for (int next; start < task.end; start = next) {
+    k.land();
     __syncthreads();  // The keys have arrived, and every wave is done with the last values.
-    v.fetch(row_of(args.v, batch, start, kv_head), args.v.stride[1], keys - start);
-    Logits logits = {};
+    const float own_bias = S::kBias && threadIdx.x < kKeys ? task.bias_of(args, start + threadIdx.x) : 0;
+    fetch(v, args.v, start);
+    Sums logits[kRowTiles][kKeyTiles] = {};
 #pragma unroll
-    for (int column = 0; column < D; column += kTile) {
-      Operand left[kRowTiles];
+    for (int n = 0; n < D / kDepth; ++n) {
+      Operands left[kRowTiles];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) left[i] = load_left(q.tile(wave_row + i * kTile, column));
+      for (int i = 0; i < kRowTiles; ++i)
+        left[i] = S::kHoldsQueries ? held[i][n] : load_left(q.tile(wave_row + i * kTile, n * kDepth));
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) {
-        const Operand right = load_right_transposed(k.tile(j * kTile, column));
+        const Operands right = load_right_transposed(k.tile(j * kTile, n * kDepth));
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) multiply_add<T>(logits[i][j], left[i], right);
       }
     }
 
-    wait_for_copies();
+    if (S::kBias && threadIdx.x < kKeys) bias[threadIdx.x] = own_bias;
+    v.land();
     __syncthreads();  // The values have arrived, and every wave is done with the keys.
-    next = unmasked(start + kKeys);
-    if (next < end) k.fetch(row_of(args.k, batch, next, kv_head), args.k.stride[1], keys - next);
-    const int first_key = start + lane_column();
-    if constexpr (kGeneral) {
-      const float* bias = row_of<float>(args.key_bias, batch, first_key);
-      const int biased = args.key_bias.data ? keys - first_key : 0;
-      for_logits(logits,
-                 [&](float& logit, int, int, int key) { logit = logit * args.scale + (key < biased ? bias[key] : 0); });
-    }
-    if (start + kKeys > keys || start + kKeys > diagonal + 1) {
-      for_logits(logits, [&](float& logit, int i, int slot, int key) {
-        const int last = diagonal + wave_row + i * kTile + slot_row(slot);
-        if (key > (last < keys ? last : keys - 1) - first_key) logit = -INFINITY;
-      });
-    }
+    next = task.unmasked(args, start + kKeys);
+    if (next < task.end) fetch(k, args.k, next);
     Operand weights[kRowTiles][kKeyTiles];
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
-      running[i].weigh(logits[i], exponent);
+      softmax[i].bias_and_mask(logits[i], task, wave_row + i * kTile, start, args.scale, bias);
+      softmax[i].weigh(logits[i], args.scale);
+      if (softmax[i].risen) softmax[i].rescale(result[i]);  // After the first few steps a new top is rare.
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) weights[i][j] = as_operand<T>(logits[i][j]);
     }
 #pragma unroll
     for (int j = 0; j < kKeyTiles; ++j) {
+      const auto tile_at = [&](int column) { return v.tile(j * kTile, column); };
+      for_right_tiles<D>(tile_at, [&](int n, const Operand& right) {
 #pragma unroll
-      for (int n = 0; n < D / kTile; ++n) {
-        const Operand right = load_right(v.tile(j * kTile, n * kTile));
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) multiply_add<T>(running[i].result[n], weights[i][j], right);
-      }
+        for (int i = 0; i < kRowTiles; ++i) multiply_add<T>(result[i][n], weights[i][j], right);
+      });
     }
   }
 
@@ -206,57 +146,49 @@ DITFUSE_DEVICE void attend(const AttentionArgs& args) {
   __syncthreads();  // With no keys at all, the queries may still be on their way there.
 #pragma unroll
   for (int i = 0; i < kRowTiles; ++i) {
-    running[i].normalize();
-#pragma unroll
-    for (int n = 0; n < D / kTile; ++n) {
-      const Operand rounded = as_operand<T>(running[i].result[n]);
-      const auto at = q.tile(wave_row + i * kTile, n * kTile);
-#pragma unroll
-      for (int e = 0; e < kPerLane; e += 2)
-        *reinterpret_cast<uint32_t*>(at(tile_row(e), tile_column(e))) = rounded.pairs[e / 2];
-    }
-#pragma unroll
-    for (int slot = 0; slot < kRowsPerLane; ++slot) {
-      const int query = first + wave_row + i * kTile + slot_row(slot);
-      if (args.lse.data && query < queries && lane_column() == 0) {
-        row_of<float>(args.lse, batch, head)[query] =
-            running[i].top[slot] * (kGeneral ? 1 : args.scale) + logf(running[i].total[slot]);
-      }
-    }
+    softmax[i].finish(result[i], args, task, wave_row + i * kTile);
+    store_products<T>(result[i], [&](int column) { return q.tile(wave_row + i * kTile, column); });
   }
   __syncthreads();
-  const auto write = [](const char* shared, char* global, bool inside) {
-    if (inside) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
-  };
-  q.for_chunks(row_of(args.out, batch, first, head), args.out.stride[1], queries - first, write);
+  char* out = row_of(args.out, task.batch, task.first, task.head);
+  q.for_chunks(args.out.stride[1], queries - task.first, [&](int, const char* shared, int64_t offset, bool inside) {
+    if (inside) *reinterpret_cast<uint4*>(out + offset) = *reinterpret_cast<const uint4*>(shared);
+  });
 }
 
 #endif
 
 // Empty for a GPU without matrix cores, where Python does not launch it.
-template <class T, int D, bool kGeneral>
-__global__ void __launch_bounds__(kThreads) attention_kernel(const AttentionArgs args) {
+template <class T, class S>
+__global__ void DITFUSE_ATTENTION_BOUNDS(S::kThreads) attention_kernel(const AttentionArgs args) {
 #ifdef DITFUSE_MATRIX_CORES
-  attend<T, D, kGeneral>(args);
+  attend<T, S>(args);
 #endif
 }
 
-template <class T, int D>
+template <class T, class S>
+int launch_shape(const AttentionArgs& args, void* stream) {
+  return launch(attention_kernel<T, S>, attention_blocks(args), S::kThreads, S::kSharedBytes, stream, args);
+}
+
+template <class T, int D, int kWaves>
 int launch_for(const AttentionArgs& args, void* stream) {
-  const unsigned blocks = args.q.size[0] * args.q.size[2] * ((args.q.size[1] + kQueries - 1) / kQueries);
-  const auto kernel =
-      args.key_bias.data || args.block_mask.data ? attention_kernel<T, D, true> : attention_kernel<T, D, false>;
-  return launch(kernel, blocks, kThreads, (kQueries + 2 * kKeys) * kPitch<D>, stream, args);
+  return (args.key_bias.data ? launch_shape<T, Shape<D, true, kWaves>>
+                             : launch_shape<T, Shape<D, false, kWaves>>)(args, stream);
+}
+
+template <class T>
+int launch_type(const AttentionArgs& args, int variant, void* stream) {
+  if (args.q.size[3] == 64) return launch_for<T, 64, 4>(args, stream);
+  return variant == kEightWaves ? launch_for<T, 128, 8>(args, stream) : launch_for<T, 128, 4>(args, stream);
 }
 
 }  // namespace
 
 // Python has checked that the dtype is 16-bit, the head size 64 or 128, every row aligned to 16 bytes, and the
 // block size a multiple of 128.
-int attention(const AttentionArgs& args, void* stream) {
-  const bool half = args.q.dtype == DType::f16;
-  if (args.q.size[3] == 64) return half ? launch_for<Half, 64>(args, stream) : launch_for<BFloat16, 64>(args, stream);
-  return half ? launch_for<Half, 128>(args, stream) : launch_for<BFloat16, 128>(args, stream);
+int attention(const AttentionArgs& args, int variant, void* stream) {
+  return (args.q.dtype == DType::f16 ? launch_type<Half> : launch_type<BFloat16>)(args, variant, stream);
 }
 
 }  // namespace ditfuse::gpu

@@ -7,7 +7,7 @@ namespace {
 __global__ void nothing() {}
 }  // namespace
 
-const char* platform() { return kPlatform; }
+const char* platform() { return kIsAmd ? "hip" : "cuda"; }
 
 const char* describe_error(int error) {
   (void)cudaGetLastError();  // On ROCm the runtime is torch's, which must not find our error later.

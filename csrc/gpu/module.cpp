@@ -1,4 +1,4 @@
-// The ditfuse._gpu module. Each kernel takes (arguments, device index, stream handle).
+// The ditfuse._gpu module. Each kernel takes (arguments, variant, device index, stream handle).
 #include <stdexcept>
 
 #include "common/binding.h"
@@ -14,11 +14,11 @@ void check(int error) {
 }
 
 template <class Args>
-auto bound(int (*kernel)(const Args&, void*), Args (*from)(const py::tuple&)) {
-  return [=](const py::tuple& fields, int device, uintptr_t stream) {
+auto bound(int (*kernel)(const Args&, int, void*), Args (*from)(const py::tuple&)) {
+  return [=](const py::tuple& fields, int variant, int device, uintptr_t stream) {
     const Args args = from(fields);
     check(select_device(device));
-    check(kernel(args, reinterpret_cast<void*>(stream)));
+    check(kernel(args, variant, reinterpret_cast<void*>(stream)));
   };
 }
 
@@ -28,6 +28,11 @@ bool matrix_cores(int device) {
   return present;
 }
 
+bool hopper(int device) {
+  check(select_device(device));
+  return has_hopper_attention();
+}
+
 }  // namespace
 }  // namespace ditfuse::gpu
 
@@ -35,8 +40,10 @@ PYBIND11_MODULE(_gpu, module) {
   using namespace ditfuse;
   module.attr("platform") = gpu::platform();
   module.def("has_matrix_cores", gpu::matrix_cores, "Raises if this build cannot run on the device at all.");
+  module.def("has_hopper_attention", gpu::hopper);
   module.def("norm_modulate", gpu::bound(gpu::norm_modulate, norm_args_from));
   module.def("qk_norm_rope", gpu::bound(gpu::qk_norm_rope, rope_args_from));
   module.def("activation", gpu::bound(gpu::activation, activation_args_from));
   module.def("attention", gpu::bound(gpu::attention, attention_args_from));
+  module.def("hopper_attention", gpu::bound(gpu::hopper_attention, attention_args_from));
 }

@@ -1,7 +1,6 @@
 // Gated residual, LayerNorm or RMSNorm, and modulation. One block a token, which holds the row in its registers.
-#include "common/reductions.cuh"
-#include "common/vectors.cuh"
 #include "gpu/kernels.h"
+#include "gpu/rows.cuh"
 
 namespace ditfuse::gpu {
 namespace {
@@ -66,7 +65,7 @@ struct Token {
     apply(y, shift, args.shift.dtype, column, [](float a, float b) { return a + b; });
     if (args.silu) {
 #pragma unroll
-      for (float& value : y.at) value = times_sigmoid(value, value);
+      for (float& value : y.at) value = silu(value);
     }
     return y;
   }
@@ -137,10 +136,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const Nor
     float largest = 0;
     for_results([&](const Floats<N>& y, int64_t) {
 #pragma unroll
-      for (float value : y.at) largest = value != value ? INFINITY : fmaxf(largest, fabsf(value));
+      for (float value : y.at) largest = larger_magnitude(largest, value);
     });
-    largest = block_max(largest);
-    const float scale = largest == INFINITY ? NAN : fmaxf(largest * (1 / kLargestFloat8), 1e-30f);
+    const float scale = fp8_scale(block_magnitude(largest));
     const unsigned tokens = args.x.size[1];
     if (threadIdx.x == 0) *row_of<float>(args.out_scales, blockIdx.x / tokens, blockIdx.x % tokens) = scale;
     for_results([&](const Floats<N>& y, int64_t column) { store_fp8(token.out + column, y, fast_inverse(scale)); });
@@ -164,7 +162,9 @@ int launch_for(const NormArgs& args, void* stream) {
 }  // namespace
 
 // Python has checked that an fp8 result comes from bf16.
-int norm_modulate(const NormArgs& args, void* stream) {
+int norm_modulate(const NormArgs& args, int variant, void* stream) {
+  if (const int result = variant == kGeneral ? kDoesNotFit : specialised(args, stream); result != kDoesNotFit)
+    return result;
   if (args.out_scales.data) {
     using X = BFloat16;
     return args.residual.data ? launch_for<X, X, true, true>(args, stream)

@@ -1,7 +1,6 @@
 // RMSNorm and rotary embedding of q and k in one launch. One block a token of either.
-#include "common/reductions.cuh"
-#include "common/vectors.cuh"
 #include "gpu/kernels.h"
+#include "gpu/rows.cuh"
 
 namespace ditfuse::gpu {
 namespace {
@@ -156,7 +155,9 @@ bool takes_wide_path(const RopeArgs& args) {
 
 }  // namespace
 
-int qk_norm_rope(const RopeArgs& args, void* stream) {
+int qk_norm_rope(const RopeArgs& args, int variant, void* stream) {
+  if (const int result = variant == kGeneral ? kDoesNotFit : specialised(args, stream); result != kDoesNotFit)
+    return result;
   const unsigned blocks = args.q.size[0] * (args.q.size[1] + (args.k.data ? args.k.size[1] : 0));
   const int64_t heads = args.q.size[2] > args.k.size[2] ? args.q.size[2] : args.k.size[2];
   Params params = {args, 1};

@@ -1,8 +1,15 @@
 """The errors and warnings that ditfuse raises on purpose. Their messages are meant to be shown as they are."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
+
+# cuDNN finds no engine when none has room for its workspace.
+_OUT_OF_MEMORY = re.compile(
+    "DefaultCPUAllocator|out of memory|_STATUS_ALLOC_FAILED|ALLOCATION_FAILED|miopenStatusAllocFailed"
+    "|unable to find an engine"
+)
 
 
 class InputError(ValueError):
@@ -11,6 +18,10 @@ class InputError(ValueError):
 
 class BackendError(InputError):
     """A backend that the caller named cannot run this call."""
+
+
+class FaultyBackendError(BackendError):
+    """It would take the call, but on a small input it was wrong or could not be launched."""
 
 
 class RunError(RuntimeError):
@@ -37,6 +48,13 @@ class DitfuseWarning(UserWarning):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each library has its own way to say so."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -7,10 +7,11 @@
 #include <cstdint>
 #include <functional>
 
-struct Index {
-  unsigned x;
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
-extern Index threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
@@ -21,16 +22,27 @@ struct Message {
   const char* address;
 };
 
-// Every lane of the wave posts a message and gets all of them, indexed by lane.
+// This thread's number in its block.
+unsigned thread();
+
+// Every lane of the wave posts a message and gets all of them, indexed by lane. They go on in order, from lane 0.
 const Message* exchange(const Message& mine);
+void wait_until(const std::function<bool()>& condition);
+// Lets the other waves run as far as they can.
+void give_way();
+// Ends the launch with this error.
+[[noreturn]] void fail(const char* why);
+
+void named_barrier(int name, int expected, bool wait);
 void block_barrier();
 char* dynamic_shared();
+int dynamic_shared_bytes();
 
 // The destination holds NaN until the thread waits.
 void start_copy(char* to, const char* from, bool valid);
 void finish_copies();
 
-// False if the launch is invalid, or if the lanes of a wave parted ways at a collective.
-bool run_grid(unsigned blocks, unsigned threads, int shared_bytes, const std::function<void()>& kernel);
+// What went wrong, or null.
+const char* run_grid(dim3 blocks, dim3 threads, int shared_bytes, const std::function<void()>& kernel);
 
 }  // namespace emulator

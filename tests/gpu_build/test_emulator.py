@@ -14,7 +14,8 @@ from ditfuse.errors import BackendError, DitfuseWarning
 from ditfuse.ops import _op
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._norm import NORM
-from support import checks, emulation
+from ditfuse.ops._rope import ROPE
+from support import checks, emulation, formulas
 from support.backends import unavailable
 
 
@@ -36,9 +37,10 @@ def altered(tmp_path, name, old, new):
     [
         ("cuda", "__syncthreads();  // The keys have arrived"),
         ("hip", "__syncthreads();  // The values have arrived"),
-        ("cuda", "wait_for_copies();\n    __syncthreads();  // The values"),
+        ("cuda", "v.land();\n    __syncthreads();  // The values"),
+        ("hip", "k.land();\n    __syncthreads();  // The keys"),
     ],
-    ids=["barrier, wave 32", "barrier, wave 64", "wait for cp.async"],
+    ids=["barrier, wave 32", "barrier, wave 64", "wait for cp.async", "store of a staged copy"],
 )
 def test_a_removed_barrier_or_wait_is_caught(tmp_path, monkeypatch, platform, line):
     without = altered(tmp_path, "attention.cu", line, line.partition(";")[2])
@@ -49,6 +51,50 @@ def test_a_removed_barrier_or_wait_is_caught(tmp_path, monkeypatch, platform, li
     emulation.install(emulation.load(platform, without), monkeypatch)
     with pytest.raises(AssertionError):
         checks.attention(platform, q, k, v)
+
+
+HOPPER_FAULTS = {
+    "no wait for the logits": ("wgmma_wait<1>();", ""),
+    "no wait for the values' product": ("wgmma_wait<0>();  // The values are finished.", ""),
+    "no wait for the values' copy": ("wait_for_phase(&shared.control->v_full[slot.stage], slot.parity);", ""),
+    "no wait for a free stage": ("wait_for_phase(&control.v_empty[stage], slot.parity ^ 1);", ""),
+    "a stage released early": (
+        "pass_turn();\n      wgmma",
+        "pass_turn(), release(&shared.control->k_empty[next.stage]);\n      wgmma",
+    ),
+    "no proxy fence": ("fence_async_proxy();  // The zeros", "// The zeros"),
+    "a wrong parity": ("Slot{0, parity ^ 1}", "Slot{0, parity}"),
+    "a 64-byte swizzle": ("const uint64_t v = summing_rows(", "const uint64_t v = uint64_t{3} << 62 ^ summing_rows("),
+    "a tile off the swizzle's grid": ("dynamic_shared())) % kSwizzleBytes", "dynamic_shared())) % kSwizzleBytes - 128"),
+    "the wrong leading offset": ("const uint64_t v = summing_rows(", "const uint64_t v = summing_columns("),
+}
+
+
+@pytest.mark.parametrize("fault", HOPPER_FAULTS)
+def test_a_fault_in_the_hopper_kernel_is_caught(tmp_path, monkeypatch, fault):
+    q, (k, v), kv_lens = torch.randn(1, 128, 1, 128).half(), torch.randn(2, 1, 640, 1, 128).half(), torch.tensor([600])
+    cache = v.clone().index_fill_(1, torch.arange(600, 640), torch.nan)
+    exact = formulas.attention(q.double(), k.double(), v.double(), kv_lens=kv_lens)[0]
+    monkeypatch.setattr(ATTENTION, "_trial_fault", lambda *args, **kwargs: None)
+
+    def is_right(module):
+        emulation.install(module, monkeypatch)
+        try:
+            return (ops.attention(q, k, cache, kv_lens=kv_lens, backend="hopper") - exact).norm() < 1e-3 * exact.norm()
+        except RuntimeError:  # a deadlock, or a copy over what is being read
+            return False
+
+    assert is_right(emulation.load("cuda"))
+    assert not is_right(emulation.load("cuda", altered(tmp_path, "attention_hopper.cu", *HOPPER_FAULTS[fault])))
+
+
+def test_the_first_use_trial_runs_the_specialised_kernel_that_the_call_would(tmp_path, monkeypatch):
+    wrong = altered(tmp_path, "qk_norm_rope_forms.cu", "a * sin.at[j] + b", "a * sin.at[j] - b")
+    emulation.install(emulation.load("cuda", wrong), monkeypatch)
+    monkeypatch.setattr(ROPE, "_verdicts", {})
+    (q, k, _), weight = checks.random(1, 5, 3, 24, 128).bfloat16().unbind(2), checks.random(128).bfloat16()
+    with pytest.raises(BackendError, match="differs from the reference"):
+        ops.qk_norm_rope(q, k, weight, weight, *checks.angles(5, 64), backend="cuda")
 
 
 def test_the_first_use_trial_sets_a_wrong_native_kernel_aside(tmp_path, monkeypatch):
@@ -78,9 +124,9 @@ def run_sanitized(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", emulation.WAVES)
+@pytest.mark.parametrize("platform", [*emulation.WAVES, "hopper"])
 def test_the_op_table_under_asan_and_ubsan(platform):
-    emulation.build(platform, sanitized=True)
+    emulation.build("cuda" if platform == "hopper" else platform, sanitized=True)
     result = run_sanitized(
         "-m", "pytest", "-qs", "-p", "no:cacheprovider", "ops", "-k", f"{platform}-emulated and not 65535"
     )
@@ -102,6 +148,10 @@ ops.rope(torch.ones(1, 1, 1, 40), torch.ones(1, 20), torch.ones(1, 20), backend=
     assert "heap-buffer-overflow" in report and "qk_norm_rope.cu" in report
 
 
+# mma.sync's fragments, wgmma's, and for each of two ways: 8 descriptors, and each element's place twice.
+COMPARED = 1024 + 128 * (8 + 64 + 32) + 2 * (8 + 2 * 128 * 128)
+
+
 @pytest.mark.slow
 def test_fragment_layouts_are_cutlasss(tmp_path):
     try:
@@ -109,6 +159,7 @@ def test_fragment_layouts_are_cutlasss(tmp_path):
     except importlib.metadata.PackageNotFoundError:
         unavailable("nvidia-cutlass is not installed")
     nvcc = gpu_toolkit.find_nvcc() or unavailable("nvcc is not installed")
-    flags = ["-x", "cu", "-std=c++17", "--expt-relaxed-constexpr", "-w", f"-I{headers}"]
+    flags = ["-x", "cu", "-std=c++17", "--expt-relaxed-constexpr", "-w", f"-I{headers}", f"-I{emulation.CSRC}"]
     subprocess.run([nvcc, *flags, emulation.EMULATOR / "check_layouts.cpp", "-o", tmp_path / "check"], check=True)
-    assert subprocess.check_output(tmp_path / "check", text=True) == "0 of 1024\n"
+    # Before that, CuTe says of each descriptor that the host has no shared addresses. It then takes 0.
+    assert subprocess.check_output(tmp_path / "check", text=True).splitlines()[-1] == f"0 of {COMPARED}"

@@ -32,9 +32,11 @@ def machine(tmp_path, monkeypatch):
     ("programs", "variables", "expected"),
     [
         ({}, {}, "neither nvcc nor ROCm was found"),
-        (NVCC, {}, "CUDA for sm_80, sm_90, PTX 90 (the default list, as no GPU was found)"),
+        (NVCC, {}, "CUDA for sm_80, sm_89, sm_90a, PTX 90 (the default list, as no GPU was found)"),
         (NVCC, {"DITFUSE_GPU": "none"}, "DITFUSE_GPU is none"),
-        ({**NVCC, "nvidia-smi": "9.0\n8.6\n9.0"}, {}, "CUDA for sm_86, sm_90 (the installed GPUs)"),
+        ({**NVCC, "nvidia-smi": "9.0\n8.6\n9.0"}, {}, "CUDA for sm_86, sm_90a (the installed GPUs)"),
+        ({"nvcc": "release 11.8 compute_90", "nvidia-smi": "9.0"}, {}, "CUDA for sm_90 (the installed GPUs)"),
+        (NVCC, {"TORCH_CUDA_ARCH_LIST": "9.0 9.0a"}, "CUDA for sm_90a (from TORCH_CUDA_ARCH_LIST)"),
         ({**NVCC, "nvidia-smi": "12.0"}, {}, "CUDA for PTX 90 (the installed GPUs)"),
         ({**NVCC, "nvidia-smi": "6.1"}, {}, "this nvcc cannot build for the installed sm_61"),
         (

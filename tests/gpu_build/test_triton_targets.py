@@ -1,4 +1,4 @@
-"""Reads the machine code that Triton makes for each GPU. Nothing here is executed."""
+"""Reads the machine code that Triton makes for each GPU, in its oldest and its installed version. None is run."""
 
 import json
 import os
@@ -10,33 +10,60 @@ import pytest
 
 from support.backends import HAS_TRITON, unavailable
 
-# vendor, architecture, bytes of shared memory a block may have, 16-byte load, matrix instruction
-TARGETS = [
-    ("cuda", "80", 99 * 1024, "ld.global.v4", "mma.sync"),
-    ("cuda", "90", 227 * 1024, "ld.global.v4", "wgmma"),
-    ("cuda", "100", 227 * 1024, "ld.global.v4", "tcgen05.mma"),
-    ("hip", "gfx942", 64 * 1024, ("global_load_dwordx4", "buffer_load_dwordx4"), "v_mfma"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("version", ["installed", "3.6"])]
+NVIDIA_LOAD = ("ld.global.v4",)
+# KB of shared memory that a block may have, 16-byte loads, and the matrix instruction
+TARGETS = {
+    "sm_75": (64, NVIDIA_LOAD, "fma"),
+    "sm_80": (163, NVIDIA_LOAD, "mma.sync"),
+    "sm_89": (99, NVIDIA_LOAD, "mma.sync"),
+    "sm_90": (227, NVIDIA_LOAD, "wgmma"),
+    "sm_100": (227, NVIDIA_LOAD, "tcgen05.mma"),
+    "sm_120": (99, NVIDIA_LOAD, "mma.sync"),
+    "gfx942": (64, ("global_load_dwordx4", "buffer_load_dwordx4"), "v_mfma"),
+    "gfx1100": (64, ("global_load_b128", "buffer_load_b128"), "v_wmma"),
+}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("vendor", "arch", "shared", "wide_load", "matrix"), TARGETS, ids=[t[1] for t in TARGETS])
-def test_kernels_compile_cleanly(vendor, arch, shared, wide_load, matrix):
+def report_of(version, *command):
     if not HAS_TRITON:
         unavailable("Triton is not installed")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.triton_compile", vendor, arch]
-    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
+    if version != "installed":
+        folder = os.environ.get("DITFUSE_TEST_OLDEST_TRITON") or unavailable("DITFUSE_TEST_OLDEST_TRITON is not set")
+        environment["PYTHONPATH"] = folder
+    printed = subprocess.check_output([sys.executable, "-m", *command], cwd=Path(__file__).parents[1], env=environment)
+    report = json.loads(printed)
+    assert version == "installed" or report["version"].startswith(version)
+    return report["kernels"]
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_kernels_compile_cleanly(version, arch):
+    report, (shared, wide_load, matrix) = report_of(version, "support.triton_compile", arch), TARGETS[arch]
 
     def uses(case, instruction):
         return any(name.startswith(instruction) for name in report[case]["instructions"])
 
+    assert {case: kernel["spilled"] for case, kernel in report.items() if kernel["spilled"]} == {}
     for case, kernel in report.items():
-        assert kernel["spilled"] == 0, case
-        assert kernel["shared"] <= shared, case
+        assert kernel["shared"] <= shared * 1024, case
         assert kernel["variants"] == 1, f"{case}: a new length compiled a new kernel"
         assert kernel["grid_axes"] == 1, case
         assert "unaligned" in case or uses(case, wide_load), case
+        if "to fp8" in case:
+            in_hardware = arch in ("sm_89", "sm_90", "sm_100", "sm_120")
+            assert uses(case, "cvt.rn.satfinite.e4m3x2.f32") == in_hardware, case
     assert uses("attention 128", matrix) and uses("attention 64 fp16 everything", matrix)
-    assert uses("attention 128", "cp.async.bulk.tensor") == (arch in ("90", "100"))
-    assert not uses("attention 128 fp32", "mma"), "fp32 must not be multiplied as TF32"
+    assert uses("attention 128", "cp.async.bulk.tensor") == (arch in ("sm_90", "sm_100"))
+    assert arch == "gfx1100" or not uses("attention 128 fp32", "mma"), "fp32 must not be multiplied as TF32"
+    if arch == "sm_90":  # The queries, and three stages of 128 keys and values.
+        assert all(report[case]["shared"] >= 7 * 2**15 for case in ("attention 128", "attention 128 in blocks of 128"))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_a_cached_launch_is_the_ordinary_one(version, arch):
+    for case, launch in report_of(version, "support.triton_launch", arch).items():
+        assert launch["cached"] == launch["ordinary"], case
+        assert launch["bindings"] == 0, f"{case} went through Triton's binding again"
+        assert launch["after internals moved"] == launch["ordinary"], case

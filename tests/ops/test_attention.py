@@ -7,10 +7,10 @@ from ditfuse import ops
 from ditfuse.errors import BackendError
 from ditfuse.ops import _masks
 from support import checks, formulas
-from support.backends import NAMES
-from support.checks import DTYPES, Guarded, amid_nans
+from support.backends import ATTENTION_NAMES
+from support.checks import DTYPES, TENSOR_CORES, Guarded, amid_nans
 
-pytestmark = pytest.mark.parametrize("backend", [*NAMES, "sdpa"], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", ATTENTION_NAMES, indirect=True)
 
 
 def qkv(queries, keys, width=64, heads=2, kv_heads=None, batch=2, dtype=torch.float32):
@@ -20,7 +20,7 @@ def qkv(queries, keys, width=64, heads=2, kv_heads=None, batch=2, dtype=torch.fl
 
 def half_for(backend):
     """Tensor-core kernels take 16-bit input only; the others are held to fp32's tighter bound."""
-    return torch.float16 if backend in ("cuda", "hip") else torch.float32
+    return torch.float16 if backend in TENSOR_CORES else torch.float32
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -79,7 +79,7 @@ def test_key_bias_stands_for_repeated_keys(backend):
 
 @pytest.mark.parametrize(("mask_shape", "causal"), [((1, 1), False), ((2, 1), True), ((1, 4), True), ((2, 4), False)])
 def test_block_mask(backend, mask_shape, causal):
-    size = 128 if backend in ("cuda", "hip") else 16
+    size = 128 if backend in TENSOR_CORES else 16
     queries, keys = 2 * size + 8, 3 * size + 2
     mask = torch.rand(*mask_shape, 3, 4) < 0.5
     mask[..., 1, :] = False
@@ -92,7 +92,7 @@ def test_block_sizes(backend, size):
     q, k, v = qkv(min(size + 9, 400), min(2 * size + 37, 600), batch=1, dtype=torch.bfloat16)
     mask = torch.rand(1, 2, -(-q.shape[1] // size), -(-k.shape[1] // size)) < 0.6
     options = {"block_mask": mask, "block_size": size, "key_bias": torch.randn(1, k.shape[1])}
-    if size % {"cuda": 128, "hip": 128, "triton": 16}.get(backend, 1):
+    if size % {"cuda": 128, "hip": 128, "hopper": 128, "triton": 16}.get(backend, 1):
         with pytest.raises(BackendError, match="block_size must be a multiple"):
             ops.attention(q, k, v, **options, backend=backend)
         backend = None
@@ -161,3 +161,13 @@ def test_autocast_changes_nothing(backend):
     expected = ops.attention(q, k, v, backend=backend)
     with torch.autocast(q.device.type, torch.bfloat16):
         assert torch.equal(ops.attention(q, k, v, backend=backend), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_bias_of_any_dtype(backend, dtype):
+    checks.attention(backend, *qkv(9, 140, dtype=torch.bfloat16), key_bias=torch.randn(2, 140).to(dtype))
+
+
+def test_heads_before_tokens(backend):
+    tensors = qkv(20, 140, dtype=half_for(backend))
+    checks.attention(backend, *(t.transpose(1, 2).contiguous().transpose(1, 2) for t in tensors))

@@ -4,22 +4,15 @@ import pytest
 import torch
 
 from ditfuse import ops
-from ditfuse.errors import BackendError
-from ditfuse.ops import Fp8, _linear
-from support import formulas
+from ditfuse.errors import BackendError, DitfuseWarning
+from ditfuse.ops import Fp8, _fp8, _linear
+from support import formulas, libraries
 from support.backends import NAMES
-from support.checks import Guarded, random
+from support.checks import Guarded, assert_one_fp8_rounding_from, random
 
 writers = pytest.mark.parametrize("backend", [n for n in NAMES if not n.startswith("cpu")], indirect=True)
 EVERY = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 EVERY = EVERY[EVERY.isfinite()].sort().values
-
-
-def assert_one_rounding_from(exact, quantised):
-    values, scales = quantised.values.double(), quantised.scales.double()
-    torch.testing.assert_close(scales, exact.abs().amax(-1, keepdim=True) / 448, rtol=1e-5, atol=0)
-    step = 2.0 ** ((exact / scales).abs().clamp(min=2**-6).log2().floor() - 3)
-    assert ((values - exact / scales).abs() <= 0.5 * step + 1e-3).all()
 
 
 @writers
@@ -29,10 +22,23 @@ def test_the_norm_quantises_what_it_has_not_rounded(backend, width):
     values = Guarded(2, 3, width, dtype=torch.uint8, margin=16 if width % 16 == 0 else 1, fill=7)
     out = Fp8(values.view.view(torch.float8_e4m3fn), torch.empty(2, 3, 1), x.dtype)
     assert ops.norm_modulate(x, scale, shift, backend=backend, out=out) is out
-    assert_one_rounding_from(formulas.norm_modulate(x.double(), scale, shift), out)
+    assert_one_fp8_rounding_from(formulas.norm_modulate(x.double(), scale, shift), out)
     normed, stored = ops.residual_norm_modulate(residual, x, gate, scale, rms=True, backend=backend, out=(out, None))
     assert torch.equal(stored, ops.gated_residual(residual, x, gate, backend=backend))
-    assert_one_rounding_from(formulas.norm_modulate(stored.double(), scale, rms=True), normed)
+    assert_one_fp8_rounding_from(formulas.norm_modulate(stored.double(), scale, rms=True), normed)
+    values.check()
+
+
+@writers
+@pytest.mark.parametrize("width", [101, 2064, 12288])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("name", "halves"), [("bias_gelu", 1), ("swiglu", 2)])
+def test_the_activations_quantise_what_they_have_not_rounded(backend, name, halves, biased, width):
+    x, bias = random(2, 2, halves * width, dtype=torch.bfloat16), random(halves * width) if biased else None
+    values = Guarded(2, 2, width, dtype=torch.uint8, margin=16 if width % 16 == 0 else 1, fill=7)
+    out = Fp8(values.view.view(torch.float8_e4m3fn), torch.empty(2, 2, 1), x.dtype)
+    assert getattr(ops, name)(x, bias, backend=backend, out=out) is out
+    assert_one_fp8_rounding_from(getattr(formulas, name)(x.double(), bias), out)
     values.check()
 
 
@@ -62,7 +68,7 @@ def test_the_cpu_leaves_fp8_to_the_reference():
     x = random(1, 2, 8)
     with pytest.raises(BackendError, match="does not write fp8"):
         ops.quantize_fp8(x, backend="cpu")
-    assert_one_rounding_from(x.double(), ops.quantize_fp8(x))
+    assert_one_fp8_rounding_from(x.double(), ops.quantize_fp8(x))
 
 
 def test_widening_is_exact_for_every_value():
@@ -73,7 +79,7 @@ def test_widening_is_exact_for_every_value():
 def test_a_weight_of_several_pieces():
     weight = random(700, 1000) * torch.logspace(-3, 3, 700)[:, None]
     quantised = Fp8.of(weight)
-    assert_one_rounding_from(weight.double(), quantised)
+    assert_one_fp8_rounding_from(weight.double(), quantised)
     assert torch.equal(quantised.widened(), quantised.values.float() * quantised.scales)
 
 
@@ -90,3 +96,26 @@ def test_products(monkeypatch, native):
     assert result.dtype == torch.bfloat16
     assert (result - exact).norm() < 2**-8 * exact.norm()
     assert ops.linear(x[:, :0], weight, bias).shape == (2, 0, 48)
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "gfx942"])
+def test_fp8_products_are_tried_before_they_are_trusted(monkeypatch, card):
+    libraries.install(monkeypatch, card)
+    monkeypatch.setattr(_fp8, "_scaled_mm_works", _fp8._scaled_mm_works.__wrapped__)
+    asked = (64, 64), torch.bfloat16, torch.device("cpu")
+    assert ops.takes_fp8(*asked) == (card == "sm_89")
+
+    def missing(*args, **kwargs):
+        raise RuntimeError("Rowwise scaling is not currently supported on your device")
+
+    if card == "sm_89":
+        monkeypatch.setattr(torch, "_scaled_mm", missing)
+        with pytest.warns(DitfuseWarning, match="fp8 only saves memory: Rowwise scaling"):
+            assert not ops.takes_fp8(*asked)
+
+
+def test_the_trial_is_no_part_of_a_compiled_graph(monkeypatch):
+    libraries.install(monkeypatch, "sm_89")
+    x, weight = Fp8.of(random(1, 5, 64, dtype=torch.bfloat16)), Fp8.of(random(48, 64, dtype=torch.bfloat16))
+    compiled = torch.compile(ops.linear, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x, weight), ops.linear(x, weight))

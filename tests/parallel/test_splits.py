@@ -74,6 +74,7 @@ def cases_for(world, tiny, tmp_path):
     changed = {"lora_path": save_lora(tiny("z-image"), tmp_path / "lora.safetensors"), "transformer_path": mixed}
     replicas = {**changed, "num_gpus": world, "dp_size": 3 if world == 3 else 2}
     many = ["a", "a longer one"], {**FAMILIES["z-image"].request, "num_outputs_per_prompt": 2 if world == 3 else 1}
+    cases.append((tiny("z-image"), {**replicas, "use_fsdp_inference": True, "quantization": "fp8"}, *many))
     cases.append((tiny("z-image"), replicas, *many))
     cases.append((tiny("z-image"), {**replicas, "dit_layerwise_offload": True}, *many))
     sharded = {"use_fsdp_inference": True, "hsdp_replicate_dim": 2 if world == 4 else 1}
@@ -88,7 +89,7 @@ def test_equal_to_one_rank(tiny, tmp_path, world):
     torchrun(world, Path(__file__).with_name("cases_on_ranks.py"), tmp_path)
     first, *others = (pickle.loads((tmp_path / f"rank{rank}").read_bytes()) for rank in range(world))
     for number, (model, engine, prompts, request) in enumerate(cases):
-        files = {name: path for name, path in engine.items() if name.endswith(("_path", "_quant"))}
+        files = {name: path for name, path in engine.items() if name.endswith(("_path", "_quant", "quantization"))}
         if (key := repr((model, files, prompts, request))) not in alone:
             alone[key] = ditfuse.load(model, dit_precision="fp32", **files).generate_many(prompts, **request)
         for output, expected in zip(first[number][0], alone[key], strict=True):

@@ -143,9 +143,8 @@ def test_the_loop_never_waits_for_the_device(tiny, monkeypatch, name):
 @pytest.mark.parametrize("name", ALL)
 def test_a_replayed_step_is_the_step(tiny, monkeypatch, name):
     request = request_for(name, num_inference_steps=8, num_outputs_per_prompt=1 + (name == "z-image"))
-    pipeline = on_cpu(tiny(name))
-    expected = pipeline.generate_many(["cat"], **request)
-    replays = stand_in.install(monkeypatch)
+    expected, replays = on_cpu(tiny(name)).generate_many(["cat"], **request), stand_in.install(monkeypatch)
+    pipeline = on_cpu(tiny(name), enable_breakable_cuda_graph=True)
     for output, wanted in zip(pipeline.generate_many(["cat"], **request), expected, strict=True):
         assert torch.equal(output.latents, wanted.latents)
     assert len(replays) >= 6 * len(expected)
@@ -160,14 +159,16 @@ def test_real_graphs(tiny, name):
 
 
 def test_a_graph_that_is_wrong_or_outdated_is_not_used(tiny_wan, monkeypatch, tmp_path):
-    pipeline, lora = on_cpu(tiny_wan), save_lora(tiny_wan, tmp_path / "lora.safetensors")
+    lora, replays = save_lora(tiny_wan, tmp_path / "lora.safetensors"), stand_in.install(monkeypatch)
+    graphed = on_cpu(tiny_wan, enable_breakable_cuda_graph=True)
 
-    def generate():
+    def generate(pipeline=graphed):
         pipeline.remove_lora()
         request = request_for("wan2.1-t2v", num_inference_steps=8)
         return pipeline.generate("cat", on_step=lambda done, *_: done == 4 and pipeline.set_lora(lora), **request)
 
-    expected, replays = generate(), stand_in.install(monkeypatch)
+    expected = generate(on_cpu(tiny_wan))
+    assert not replays, "graphs are off unless they are asked for"
     assert torch.equal(generate().latents, expected.latents) and len(set(replays)) == 2
     for capture, note in (
         (lambda work, device: functools.partial(lambda frozen: frozen, work()), "the replay differs"),

@@ -15,7 +15,7 @@ def attended(sparse, q, k):
     """[queries, keys]: with one channel of v for each key, the output shows who attends to whom."""
     count = q.shape[1]
     q, k = (torch.nn.functional.pad(t, (0, count - t.shape[3])) for t in (q, k))
-    return sparse(q, k, torch.eye(count)[None, :, None], out=torch.empty_like(q))[0, :, 0] > 0
+    return sparse(q, k, torch.eye(count)[None, :, None])[0, :, 0] > 0
 
 
 @pytest.mark.parametrize("shape", [(21, 30, 52), (1, 64, 64), (5, 7, 11)])

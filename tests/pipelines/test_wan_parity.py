@@ -10,7 +10,6 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 import ditfuse
 from ditfuse import ops
 from ditfuse.models import wan_decoder
-from ditfuse.ops import _libraries
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.pipelines.wan import NEGATIVE_PROMPT, padded_text
 from support import families
@@ -52,7 +51,7 @@ def test_other_backends(tiny_wan, backend, monkeypatch):
 
 
 def test_a_backend_without_key_bias_gets_all_512_text_rows(tiny_wan, monkeypatch):
-    dense_only = ATTENTION.backends["sdpa"]._replace(refusal=_libraries._dense_refusal)
+    dense_only = ATTENTION.backends["sdpa"]._replace(refusal=lambda call: None if call.key_bias is None else "no bias")
     monkeypatch.setitem(ATTENTION.backends, "sdpa", dense_only)
     assert_parity(tiny_wan, engine={"attention_backend": "torch_sdpa", "device": "cpu"}, num_frames=1)
 

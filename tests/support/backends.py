@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from ditfuse.ops import _gpu, _native
-from support import emulation
+from ditfuse.ops import _cards, _gpu, _native
+from support import emulation, libraries
 
 GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -23,6 +23,8 @@ NAMES = [
 ]
 if GPU:
     NAMES.append("hip-native" if torch.version.hip else "cuda-native")
+# A GPU's SDPA is other code than the CPU's.
+ATTENTION_NAMES = [*NAMES, "hopper-emulated", "sdpa", "sdpa-stand-in", *["hopper-native", "sdpa-native"] * GPU]
 
 
 def unavailable(reason):
@@ -50,10 +52,17 @@ def select(label, monkeypatch):
     if variant == "emulated":
         if reason := emulation.obstacle():
             unavailable(reason)
-        emulation.install(emulation.load(name), monkeypatch)
+        emulation.install(emulation.load("cuda" if name == "hopper" else name), monkeypatch)
         return name, "cpu"
-    if variant == "native" and isinstance(reason := _gpu.kernels_for(torch.device("cuda", 0)), str):
-        unavailable(reason)
+    if variant == "stand-in":
+        libraries.install(monkeypatch, "sm_80")
+    if variant == "native" and name != "sdpa":
+        if isinstance(kernels := _gpu.kernels_for(torch.device("cuda", 0)), str):
+            unavailable(kernels)
+        if name == "hopper" and not kernels.hopper:
+            (unavailable if _cards.card_of(torch.device("cuda", 0)).capability == 90 else pytest.skip)(
+                "no Hopper kernel here"
+            )
     if name == "triton" and not HAS_TRITON:
         unavailable("Triton is not installed")
-    return name, "cuda" if GPU and name not in ("cpu", "sdpa") else "cpu"
+    return name, "cuda" if GPU and (variant == "native" or name in ("torch", "triton")) else "cpu"

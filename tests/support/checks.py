@@ -4,12 +4,15 @@ import math
 
 import pytest
 import torch
+from ditfuse.triton_kernels.tilings import attention_tilings
 
 from ditfuse import ops
 from ditfuse.errors import BackendError
+from ditfuse.ops import _cards
 from support import formulas
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+TENSOR_CORES = "cuda", "hip", "hopper"
 
 
 def in_dtype(dtype, formula, *args, **kwargs):
@@ -70,18 +73,32 @@ def qk_norm_rope(backend, q, k, q_weight=None, k_weight=None, cos=None, sin=None
         assert given is None or given is result
 
 
-def fits_tensor_cores(*tensors):
+def assert_one_fp8_rounding_from(exact, quantised):
+    values, scales = quantised.values.double(), quantised.scales.double()
+    torch.testing.assert_close(scales, exact.abs().amax(-1, keepdim=True) / 448, rtol=1e-5, atol=0)
+    step = 2.0 ** ((exact / scales).abs().clamp(min=2**-6).log2().floor() - 3)
+    assert ((values - exact / scales).abs() <= 0.5 * step + 1e-3).all()
+
+
+def is_refused(backend, *tensors):
+    """For tensors that a GPU's kernels are not meant to take."""
+
     def aligned(t):
         rows = (t.narrow(axis, start, 1) for axis in range(3) for start in range(min(2, t.shape[axis])))
         return t.stride(3) != 1 or all(row.data_ptr() % 16 == 0 for row in rows)
 
-    return all(t.itemsize == 2 and t.shape[3] in (64, 128) and aligned(t) for t in tensors)
+    (q, *_), card = tensors, _cards.card_of(tensors[0].device)
+    if backend in TENSOR_CORES:
+        return not all(t.itemsize == 2 and t.shape[3] in (64, 128) and aligned(t) for t in tensors)
+    if backend == "triton" and card:
+        return not attention_tilings(card.architecture, q.shape[3], q.itemsize)
+    return backend == "sdpa" and card and not all(t.shape[3] % 4 == 0 and aligned(t) for t in tensors)
 
 
 def attention(backend, q, k, v, *, out=None, **kwargs):
     """No worse than SDPA in the same dtype, give or take rounding the probabilities."""
-    if backend in ("cuda", "hip") and not fits_tensor_cores(q, k, v):
-        with pytest.raises(BackendError, match=r"heads of 64 or 128|16-byte"):
+    if is_refused(backend, q, k, v):
+        with pytest.raises(BackendError, match=r"heads of 64 or 128|16-byte|would spill|do not take"):
             ops.attention(q, k, v, **kwargs, backend=backend)
         return
     exact, exact_lse = in_dtype(torch.float64, formulas.attention, q, k, v, **kwargs)

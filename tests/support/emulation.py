@@ -50,7 +50,10 @@ def build(name, sanitized=SANITIZED, replaced=()):
     binding = [*common, f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     checks = SANITIZERS if sanitized else []
     kernels = [*common, "-O1", "-fno-strict-aliasing", f"-DEMULATED_WAVE={WAVES[name]}", *checks]
-    sources = {file.name: file for file in (*sorted(CSRC.glob("gpu/*.cu")), EMULATOR / "fibers.cpp", *replaced)}
+    sources = {
+        file.name: file
+        for file in (*sorted(CSRC.glob("gpu/*.cu")), EMULATOR / "fibers.cpp", EMULATOR / "async.cpp", *replaced)
+    }
     objects = [_made([CSRC / "gpu/module.cpp"], binding, ".o"), *(_made([f], kernels, ".o") for f in sources.values())]
     return _made(objects, ["-shared", *checks], ".so")
 
@@ -65,5 +68,5 @@ def load(name, replaced=()):
 
 
 def install(module, monkeypatch):
-    monkeypatch.setattr(_gpu, "kernels_for", lambda device: _gpu.Kernels(module, module.has_matrix_cores(0)))
+    monkeypatch.setattr(_gpu, "kernels_for", lambda device: _gpu.Kernels.of(module, 0))
     monkeypatch.setattr(_gpu, "current_stream", lambda device: 0)

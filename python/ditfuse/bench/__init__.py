@@ -1,1 +1,1 @@
-"""The kernel table behind `ditfuse bench`."""
+"""The measurements behind `ditfuse bench` and `ditfuse tune`."""

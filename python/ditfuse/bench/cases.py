@@ -8,123 +8,122 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-HEAD_WIDTH = 128
-Contender = Callable[[], Any]
+from .. import ops
+from ..runtime.sparse import block_size
+from . import formulas
+from .problems import half_mask
+from .shapes import Model
+from .timing import Contender
 
 
-class Model(NamedTuple):
-    tokens: int
-    cpu_tokens: int  # For Wan, 9 frames at 480p; a whole clip's attention would take a CPU minutes.
-    heads: int
-    rms: bool  # The block's norm; otherwise LayerNorm.
-    across_heads: bool  # The QK norm; otherwise per head.
+class Kind(NamedTuple):
+    op: str  # in ditfuse.ops
+    kernel: str
+    formula: Callable
+    # Whether the formula is the exact work that this replaces, and so has another result.
+    approximates: bool = False
 
 
-MODELS = {
-    "wan-1.3b": Model(32760, 4680, 12, rms=False, across_heads=True),
-    "wan-14b": Model(32760, 4680, 40, rms=False, across_heads=True),
-    "z-image": Model(4128, 4128, 30, rms=True, across_heads=False),
-    "qwen-image": Model(6889, 6889, 24, rms=False, across_heads=False),
+CASES = {
+    **{
+        f.__name__: Kind(f.__name__, "norm_modulate", f)
+        for f in (formulas.norm_modulate, formulas.gated_residual, formulas.residual_norm_modulate)
+    },
+    **{
+        f.__name__: Kind(f.__name__, "qk_norm_rope", f)
+        for f in (formulas.qk_norm, formulas.rope, formulas.qk_norm_rope)
+    },
+    **{f.__name__: Kind(f.__name__, "activation", f) for f in (formulas.bias_gelu, formulas.swiglu)},
+    "attention": Kind("attention", "attention", formulas.attention),
+    "sparse_attention": Kind("attention", "attention", formulas.attention, approximates=True),
+    "linear": Kind("linear", "linear", F.linear),
+    "linear_gelu": Kind("linear", "linear", formulas.linear_gelu),
+    "linear_fp8": Kind("linear", "linear", F.linear, approximates=True),
+    "norm_modulate_fp8": Kind("norm_modulate", "norm_modulate", formulas.norm_modulate_fp8),
+    "bias_gelu_fp8": Kind("bias_gelu", "activation", formulas.bias_gelu_fp8),
 }
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, rms: bool) -> Tensor:
-    norm: Callable[..., Tensor] = F.rms_norm if rms else F.layer_norm
-    return (norm(x.float(), x.shape[-1:], eps=1e-6) * (1 + scale) + shift).type_as(x)
-
-
-def gated_residual(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
-    return (residual.float() + x * gate).type_as(residual)
-
-
-def residual_norm_modulate(
-    residual: Tensor, x: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, rms: bool
-) -> tuple[Tensor, Tensor]:
-    residual = gated_residual(residual, x, gate)
-    return norm_modulate(residual, scale, shift, rms), residual
-
-
-def _normed(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x.float().view(*x.shape[:2], -1, len(weight)), [len(weight)], weight.float(), 1e-6).view(x.shape)
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    (a, b), cos, sin = x.unflatten(-1, (-1, 2)).unbind(-1), cos[:, None], sin[:, None]
-    return torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
-
-
-def qk_norm(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _normed(q, q_weight).type_as(q), _normed(k, k_weight).type_as(k)
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _rotated(x, cos, sin).type_as(x)
-
-
-def qk_norm_rope(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Tensor]:
-    return _rotated(_normed(q, q_weight), cos, sin).type_as(q), _rotated(_normed(k, k_weight), cos, sin).type_as(k)
-
-
-def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return F.gelu(x + bias, approximate="tanh")
-
-
-def swiglu(x: Tensor) -> Tensor:
-    gate, values = x.chunk(2, -1)
-    return F.silu(gate) * values
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-
-
-_ALL: list[Any] = [norm_modulate, gated_residual, residual_norm_modulate, qk_norm, rope, qk_norm_rope]
-_ALL += [bias_gelu, swiglu, attention]
-FORMULAS: dict[str, Callable] = {formula.__name__: formula for formula in _ALL}
-
-
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
+def _as_tensors(results: Any) -> tuple[Tensor, ...]:
+    if isinstance(results, ops.Fp8):
+        return (results.values.float() * results.scales,)
     return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
 class Case:
-    """Random bf16 inputs for one op. q, k and v are views of a fused QKV, and tables are fp32, as in the models."""
+    """Random inputs for one op. q, k and v are views of a fused QKV, and tables are fp32, as in Wan."""
 
-    def __init__(self, op: str, model: str, device: torch.device, tokens: int | None = None) -> None:
-        self.op, self.model, self.device = op, MODELS[model], device
-        self.tokens = tokens or (self.model.cpu_tokens if device.type == "cpu" else self.model.tokens)
-        generator, width = torch.Generator(device).manual_seed(0), self.model.heads * HEAD_WIDTH
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        device: torch.device,
+        tokens: int | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        self.name, self.kind, self.model, self.device, self.dtype = name, CASES[name], model, device, dtype
+        self.tokens, self._generator = tokens or model.tokens_on(device), torch.Generator(device).manual_seed(0)
+        self.arguments = self._inputs()
+        self.options = {"rms": model.rms} if "norm_modulate" in name else {}
+        # What only our op is given.
+        self._ours, self._own_options = self.arguments, dict[str, Any]()
+        exact = self.bind(self.kind.formula)()
+        self.expected, rows = _as_tensors(exact), model.batch * self.tokens
+        written = exact[:2] if isinstance(exact, ops.Fp8) else self.expected
+        self.bytes = sum(tensor.nbytes for tensor in (*self.arguments, *written))
+        self.flops = {
+            "attention": 4 * rows * self.tokens * model.width,
+            "linear": 2 * rows * model.width * model.hidden,
+        }.get(self.kind.op, 0)
+        self.exact_flops = self.flops
+        if isinstance(exact, ops.Fp8):
+            self._own_options["out"] = ops.Fp8.empty_like(self.arguments[0])
+        elif name == "linear_gelu":
+            self._own_options["gelu"] = True
+        elif name == "linear_fp8":  # The norm before it has written fp8.
+            x, weight = map(ops.Fp8.of, self.arguments[:2])
+            self._ours = [x, weight, self.arguments[2]]
+            self.expected = (F.linear(x.widened(), weight.widened(), self.arguments[2]),)
+        elif name == "sparse_attention":
+            size = block_size(self.tokens)
+            mask = half_mask((1, model.heads, *[-(-self.tokens // size)] * 2), self._generator)
+            self._own_options = {"block_mask": mask, "block_size": size}
+            self.expected, self.flops = (self.ours("torch")(),), round(self.flops * float(mask.float().mean()))
 
-        def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device=device)
+    def _draw(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device).to(dtype or self.dtype)
 
-        self.options = {"rms": self.model.rms} if op.endswith("norm_modulate") else {}
-        if "modulate" in op or op == "gated_residual":
-            rows, tables = {"norm_modulate": (1, 2), "gated_residual": (2, 1)}.get(op, (2, 3))
-            self.arguments = [*draw(rows, 1, self.tokens, width).bfloat16(), *draw(tables, 1, 1, width)]
-        elif op in ("bias_gelu", "swiglu"):
-            self.arguments = [draw(1, self.tokens, 4 * width).bfloat16(), draw(4 * width).bfloat16()]
-            del self.arguments[1 if op == "swiglu" else 2 :]
-        else:
-            self.qkv = draw(1, self.tokens, 3, self.model.heads, HEAD_WIDTH).bfloat16()
-            weights = draw(2, width if self.model.across_heads else HEAD_WIDTH).bfloat16()
-            # Positions along one axis, which is what a peer that makes its own angles can be asked for.
-            frequencies = 1e4 ** -(torch.arange(0, HEAD_WIDTH, 2, device=device, dtype=torch.float64) / HEAD_WIDTH)
-            theta = torch.arange(self.tokens, device=device)[:, None] * frequencies
-            self.arguments = list(self.qkv.unbind(2)[: {"rope": 1, "attention": 3}.get(op, 2)])
-            self.arguments += [*weights] * ("norm" in op) + [theta.cos().float(), theta.sin().float()] * ("rope" in op)
-        self.expected = _as_tuple(self.bind(FORMULAS[op])())
-        self.bytes = sum(tensor.nbytes for tensor in (*self.arguments, *self.expected))
-        self.flops = 4 * self.tokens**2 * width if op == "attention" else 0
+    def _inputs(self) -> list[Any]:
+        model, op, draw = self.model, self.kind.op, self._draw
+        rows, width = (model.batch, self.tokens), model.width
+        if self.kind.kernel == "norm_modulate":
+            count, tables = {"norm_modulate": (1, 2), "gated_residual": (2, 1)}.get(op, (2, 3))
+            return [*draw(count, *rows, width), *draw(tables, 1, 1, width, dtype=torch.float32)]
+        if op == "linear":
+            return [draw(*rows, width), draw(model.hidden, width) * width**-0.5, draw(model.hidden)]
+        if op == "swiglu":
+            return [draw(*rows, 2 * model.hidden)]
+        if op == "bias_gelu":  # On the way to fp8, as in the models, the product has added the bias.
+            return [draw(*rows, model.hidden), *([] if self.name.endswith("fp8") else [draw(model.hidden)])]
+        self.qkv = draw(*rows, 3, model.heads, model.head_size)
+        weights = draw(2, width if model.across_heads else model.head_size)
+        # Positions along one axis, which is what a peer that makes its own angles can be asked for.
+        pairs = torch.arange(model.head_size // 2, device=self.device, dtype=torch.float64)
+        theta = torch.arange(self.tokens, device=self.device)[:, None] * 1e4 ** -(2 * pairs / model.head_size)
+        heads = list(self.qkv.unbind(2)[: {"rope": 1, "attention": 3}.get(op, 2)])
+        return heads + [*weights] * ("norm" in op) + [theta.cos().float(), theta.sin().float()] * ("rope" in op)
 
-    def bind(self, function: Callable, **options: Any) -> Contender:
-        return functools.partial(function, *self.arguments, **self.options, **options)
+    def bind(self, function: Callable) -> Contender:
+        return functools.partial(function, *self.arguments, **self.options)
+
+    def ours(self, backend: str | None = None) -> Contender:
+        return functools.partial(
+            getattr(ops, self.kind.op), *self._ours, **self.options, **self._own_options, backend=backend
+        )
 
     def compiled(self) -> Contender:
         torch.compiler.reset()
-        return self.bind(torch.compile(FORMULAS[self.op], fullgraph=True, dynamic=False))
+        return self.bind(torch.compile(self.kind.formula, fullgraph=True, dynamic=False))
 
     def copy(self) -> Contender:
         """Moves as many bytes as the op reads and writes, between buffers that already exist."""
@@ -132,6 +131,9 @@ class Case:
         return functools.partial(torch.ones_like(source).copy_, source)
 
     def error(self, results: Any) -> float:
-        """The largest relative RMS distance of a result from the formula's."""
-        pairs = zip(_as_tuple(results), self.expected, strict=True)
-        return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+        """The largest relative RMS distance of a result from what is expected."""
+        pairs = zip(_as_tensors(results), self.expected, strict=True)
+        error = float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+        if isinstance(results, ops.Fp8):  # The next contender must not pass on what this one wrote.
+            results.scales.fill_(torch.nan)
+        return error

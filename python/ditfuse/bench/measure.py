@@ -1,41 +1,21 @@
 """Checks, then times in turns, everything that can run a case."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import ops
-from ..errors import BackendError, first_line
-from .cases import FORMULAS, Case, Contender
+from ..errors import BackendError, FaultyBackendError, first_line
+from ..ops import _cards, _linear
+from .cases import Case
 from .peers import installed_peers, peer
+from .timing import Contender, Stopwatch, in_turns
 
 # Peers round their tables and their intermediate values to bf16, so allow several roundings.
 MAX_ERROR = 2**-6
-
-
-def median_seconds(contenders: dict[str, Contender], device: torch.device, rounds: int) -> dict[str, float]:
-    """On a GPU this is device time: a large write before each call empties the cache and hides the launch."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    flush = torch.empty(2**30, dtype=torch.uint8, device=device) if device.type == "cuda" else None
-    for _ in range(1 + rounds):
-        for name, contender in contenders.items():
-            if flush is None:
-                started = time.perf_counter()
-                contender()
-                seconds[name].append(time.perf_counter() - started)
-                continue
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            flush.zero_()
-            start.record()
-            contender()
-            end.record()
-            end.synchronize()
-            seconds[name].append(start.elapsed_time(end) / 1e3)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+_FORMULAS = "eager", "torch.compile"
 
 
 def _ceiling(case: Case) -> tuple[str, Contender, int]:
@@ -43,44 +23,59 @@ def _ceiling(case: Case) -> tuple[str, Contender, int]:
     if not case.flops:
         return "copy", case.copy(), case.bytes
     side = 2048 if case.device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=case.device).bfloat16()
+    matrix = torch.randn(side, side, device=case.device).to(case.dtype)
     return "matmul", lambda: ops.linear(matrix, matrix), 2 * side**3
 
 
-def _candidates(case: Case, compile_too: bool) -> dict[str, Callable[[], Contender | None]]:
-    op, backends = getattr(ops, case.op), [*ops.backend_order(case.op, case.device)[:-1]]
-    backends += ["flash"] if case.op == "attention" and case.device.type == "cuda" else []
+def _backends(case: Case, hopper: bool) -> list[str]:
+    if case.kind.op == "linear":
+        x, weight, bias = case.arguments
+        widened = x.is_cpu and not _linear.multiplies_natively(x.dtype)
+        return [] if case.kind.approximates or widened else _linear.routes(x, weight, bias, case.name == "linear_gelu")
+    card, names = _cards.card_of(case.device), list(ops.backend_order(case.kind.op, case.device)[:-1])
+    if case.kind.op == "attention" and card and not card.is_amd:
+        names += ["cudnn", *["hopper"] * hopper]
+    return list(dict.fromkeys(names))
+
+
+def _candidates(case: Case, compile_too: bool, hopper: bool) -> dict[str, Callable[[], Contender | None]]:
     return {
-        **{f"ditfuse {name}": functools.partial(case.bind, op, backend=name) for name in backends},
-        "eager": lambda: case.bind(FORMULAS[case.op]),
+        **{f"ditfuse {name}": functools.partial(case.ours, name) for name in ("auto", *_backends(case, hopper))},
+        "eager": lambda: case.bind(case.kind.formula),
         **({"torch.compile": case.compiled} if compile_too else {}),
         **{name: functools.partial(peer, name, case) for name in installed_peers()},
     }
 
 
 @torch.no_grad()
-def measure(case: Case, rounds: int, compile_too: bool) -> list[dict[str, Any]]:
+def measure(case: Case, rounds: int, compile_too: bool, hopper: bool) -> list[dict[str, Any]]:
     """A row for each contender. One that fails, or gives another result, has a note and no time."""
     contenders, notes = {}, {}
     with torch.cuda.device_of(case.arguments[0]):
-        for name, make in _candidates(case, compile_too).items():
+        for name, make in _candidates(case, compile_too, hopper).items():
             try:
                 if (contender := make()) is None:
                     continue
-                if (error := case.error(contender())) < MAX_ERROR:
+                error = case.error(contender())
+                if error < MAX_ERROR or (case.kind.approximates and name in _FORMULAS):
                     contenders[name] = contender
                 else:
                     notes[name] = f"WRONG: relative error {error:.2g}"
             except BackendError as refusal:
-                notes[name] = str(refusal).partition(": ")[2]
+                notes[name] = "WRONG: " * isinstance(refusal, FaultyBackendError) + str(refusal).partition(": ")[2]
             except Exception as error:  # One library's failure must not cost the table.
                 notes[name] = f"failed: {first_line(error)}"
         ceiling, contenders[ceiling], ceiling_work = _ceiling(case)
-        seconds = median_seconds(contenders, case.device, rounds)
+        stopwatch = Stopwatch(case.device)
+        in_turns(contenders, stopwatch, 1)
+        timings = in_turns(contenders, stopwatch, rounds)
     unit, per_unit = ("TFLOP/s", 1e12) if case.flops else ("GB/s", 1e9)
-    rates = {name: (ceiling_work if name == ceiling else case.flops or case.bytes) / s for name, s in seconds.items()}
-    timed = [
-        {"name": name, "seconds": seconds[name], "rate": rate / per_unit, "unit": unit, "share": rate / rates[ceiling]}
-        for name, rate in rates.items()
-    ]
-    return [*timed, *({"name": name, "note": note} for name, note in notes.items())]
+    rows = []
+    for name, timing in timings.items():
+        work = case.exact_flops if name in _FORMULAS else case.flops
+        rate = (ceiling_work if name == ceiling else work or case.bytes) / timing.median
+        share = rate * timings[ceiling].median / ceiling_work
+        speedup = timings["eager"].median / timing.median if "eager" in timings and name != ceiling else None
+        figures = {"seconds": timing.median, "spread": timing.spread, "speedup": speedup}
+        rows.append({"name": name, **figures, "rate": rate / per_unit, "unit": unit, "share": share})
+    return [*rows, *({"name": name, "note": note} for name, note in notes.items())]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import DitfuseWarning, InputError, RunError
 from ..runtime.options import updated
-from .arguments import BenchOptions, parse_command, read_job, read_service
+from .arguments import BenchOptions, TuneOptions, parse_command, read_job, read_service
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 from .bench import bench
 
                 return bench(options)
+            if command == "tune":
+                tuning = updated(TuneOptions(), given)
+                from .tune import tune
+
+                return tune(tuning)
             if command == "serve":
                 from .serve import serve
 

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -81,15 +81,40 @@ class OutputOptions:
     )
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    sizes = tuple(map(number(1, 2**20, whole=True), str(value).replace("x", ",").split(",")))
+    if len(sizes) != 4 or sizes[3] % 2:
+        raise ValueError("batch,tokens,heads,head size, such as 1,4096,24,128, with an even head size")
+    return sizes
+
+
 @dataclass(frozen=True)
-class BenchOptions:
+class MeasuringOptions:
     device: str | None = option(nonblank, "cpu, cuda or cuda:N (default: a GPU if present)")
-    ops: str | None = option(nonblank, "names from ditfuse.ops, with commas between (default: all)")
-    models: str | None = option(nonblank, "of wan-1.3b, wan-14b, z-image, qwen-image (default: all)")
+    ops: str | None = option(nonblank, "such as attention,linear,norm_modulate (default: all)")
+    models: str | None = option(nonblank, "such as flux.1,wan-5b (default: wan-1.3b,wan-14b,z-image,qwen-image)")
     tokens: int | None = option(number(1, 2**20, whole=True), "instead of each model's own count")
-    rounds: int | None = option(number(1, 1000, whole=True), "timed calls of each contender (default 15; attention 3)")
+    dtype: str = option(choice("bf16", "fp16", "fp32"), "bf16 (default), fp16 or fp32", "bf16")
+
+
+@dataclass(frozen=True)
+class TuneOptions(MeasuringOptions):
+    time_limit: float = option(number(1, 10**6), "seconds for a kernel to compile and run once (default 120)", 120)
+
+
+@dataclass(frozen=True)
+class BenchOptions(MeasuringOptions):
+    shape: tuple[int, ...] | None = option(_shape, "your own, in place of the models': batch,tokens,heads,head size")
+    rounds: int | None = option(
+        number(1, 1000, whole=True), "timed calls of each (default 15; 3 for products on a CPU)"
+    )
     torch_compile: bool = option(boolean, "also time torch.compile (default true)", True)
+    hopper: bool = option(boolean, "also time the Hopper attention kernel, which has yet to pass on a card", False)
     output_path: Path = option(_path, "the folder for the JSON file and the chart (default: outputs)", Path("outputs"))
+
+
+def chosen_names(name: str, listed: str | None, known: Collection[str], default: Iterable[str]) -> list[str]:
+    return [parse_value(name, choice(*known), item.strip()) for item in listed.split(",")] if listed else list(default)
 
 
 GROUPS = (InputOptions, SamplingOptions, OutputOptions, EngineOptions)
@@ -155,6 +180,7 @@ def _build_parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="show what was built, and check every kernel", **common)
     doctor.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if present)")
     _add_flags(commands.add_parser("bench", help="time the kernels on this machine", **common), BenchOptions)
+    _add_flags(commands.add_parser("tune", help="find the fastest kernels for this machine", **common), TuneOptions)
     return parser
 
 
@@ -163,7 +189,8 @@ def parse_command(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     namespace, strays = _build_parser().parse_known_args(argv)
     given = vars(namespace)
     if strays and strays[0].startswith("-"):
-        flag, known = strays[0].partition("=")[0], _SERVE_KNOWN if given["command"] == "serve" else _KNOWN
+        others = {"serve": _SERVE_KNOWN, "bench": option_names(BenchOptions), "tune": option_names(TuneOptions)}
+        flag, known = strays[0].partition("=")[0], others.get(given["command"], _KNOWN)
         raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, known))}")
     if strays:
         raise InputError(f"{strays[0]!r} follows no flag; put quotes round a value that has spaces")

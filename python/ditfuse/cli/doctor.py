@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..errors import BackendError, DitfuseWarning
-from ..ops import _native
+from ..errors import BackendError, DitfuseWarning, FaultyBackendError
+from ..ops import _native, _tables
 from ..runtime.devices import choose_device
 from .machine import describe_device, versions
 
@@ -22,10 +22,26 @@ def doctor(device: str | None = None) -> int:
         print(f"{kind} kernels: {summary}")
     if not isinstance(module := _native.cpu_module(), str):
         print(f"cpu instruction set in use: {_native.instruction_set(module)}")
+    print(*_tuning(chosen), sep="\n")
     print("\nErrors are relative to float64, for bf16 inputs, where one rounding gives about 0.002.")
     verdicts = [_report(name, arguments, chosen) for name, arguments in _samples(chosen).items()]
     print("\nAll backends that ran match the reference." if all(verdicts) else "\nA backend is WRONG: see above.")
     return 0 if all(verdicts) else 1
+
+
+def _tuning(device: torch.device) -> list[str]:
+    _tables.forget()
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", DitfuseWarning)
+        tables = _tables.tables_for(device)
+    lines = [f"tuning table: {table.path} ({len(table.races)} races)" for table in tables]
+    lines = lines or ["tuning table: none, so backends are tried in a fixed order; `ditfuse tune` makes one"]
+    struck = {name for table in tables for race in table.races for name in race.struck}
+    return (
+        lines
+        + [f"  struck out of some: {', '.join(sorted(struck))}"] * bool(struck)
+        + [f"  {n.message}" for n in notes]
+    )
 
 
 def _samples(device: torch.device) -> dict[str, list[torch.Tensor]]:
@@ -63,12 +79,15 @@ def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> b
         try:
             error = float((_flat(op(*arguments, backend=backend)) - exact).norm() / exact.norm())
         except BackendError as refusal:
-            lines.append(f"  {backend:7} not usable: {str(refusal).partition(': ')[2]}")
+            faulty = isinstance(refusal, FaultyBackendError)
+            lines.append(f"  {backend:7} {'WRONG' if faulty else 'not usable'}: {str(refusal).partition(': ')[2]}")
+            right &= not faulty
             continue
         matches = error < torch.finfo(torch.bfloat16).eps / 2
         lines.append(f"  {backend:7} {'ok' if matches else 'WRONG'}, error {error:.4f}")
         right &= matches
         taken = taken or (backend if backend in preferred else None)
-    why = f"first usable of {', '.join(preferred)}" if named == "auto" else f"DITFUSE_BACKEND is {named}"
+    tuned = ", where the table has no entry" if _tables.tables_for(device) else ""
+    why = f"first usable of {', '.join(preferred)}{tuned}" if named == "auto" else f"DITFUSE_BACKEND is {named}"
     print(f"\n{name}: {taken or 'none'} ({why})", *lines, sep="\n")
     return right

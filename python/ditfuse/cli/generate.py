@@ -20,6 +20,7 @@ from .. import __version__
 from ..errors import DecodingError, DitfuseWarning, InputError, RunError
 from ..io import media
 from ..io.destination import atomic_write, automatic_path, check_writable
+from ..ops import _cards, _tables
 from ..pipelines import open_pipeline
 from ..runtime import devices
 from ..runtime.options import QUALITIES
@@ -69,6 +70,8 @@ def generate(job: Job) -> None:
         if len(set(written)) < len(written):
             raise InputError("the output, --perf-dump-path and --save-condition-path must each have their own file")
 
+        if request.latents is None and _cards.card_of(pipeline.device) and not _tables.tables_for(pipeline.device):
+            warnings.warn("this GPU has no tuning table; `ditfuse tune` finds its fastest kernels", DitfuseWarning, 2)
         if world > 1:
             say(str(pipeline.degrees))
         with devices.timed(timings, "loading"):

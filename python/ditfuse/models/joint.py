@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, joined, timestep_features
-from .layers import Activation, Linear, Mlp, empty_like, gelu_, silu_, swiglu_
+from .layers import Activation, Linear, Mlp, gelu_, silu_, swiglu_
 from .shortcuts import NO_SHORTCUTS, Shortcuts, Time
 from .tokens import Grid, Split, Tokens
 
@@ -90,7 +90,7 @@ class DoubleBlock(nn.Module):
         for stream, rows, table in parts:
             stream.project(x, rows, table, layout.rotation, qkv)
         q, k, v = qkv.unflatten(-1, (3, self.style.heads, -1)).unbind(2)
-        y = layout.tokens.attention(q, k, v, out=empty_like(q)).flatten(2)
+        y = layout.tokens.attention(q, k, v).flatten(2)
         del qkv, q, k, v
         for stream, rows, table in parts:
             stream.finish(x, rows, table, y)
@@ -115,7 +115,7 @@ class SingleBlock(nn.Module):
         wide = self._projected(x, scale, shift, layout.rotation)
         q, k, v = self._heads(wide)
         # In v's place, the result lies next to the MLP's half, as the last product wants it.
-        v.copy_(layout.tokens.attention(q, k, v, out=q))
+        v.copy_(layout.tokens.attention(q, k, v, spare=q))
         self._finish(x, wide, gate)
 
     def _heads(self, wide: Tensor) -> tuple[Tensor, ...]:

@@ -76,7 +76,7 @@ class KeyCache:
         return self._layers[layer]
 
     def attend(
-        self, layer: int, qkv: tuple[Tensor, ...], normalise: Normalise, rotation: Rotation, tokens: Tokens, out: Tensor
+        self, layer: int, qkv: tuple[Tensor, ...], normalise: Normalise, rotation: Rotation, tokens: Tokens
     ) -> Tensor | None:
         (q, k, v), runs = qkv, self.window.runs(self.frame_tokens)
         if tokens.holds_all and self.relative is None and self.holds_plain_values:
@@ -94,8 +94,8 @@ class KeyCache:
         if q.shape[2]:  # With more ranks than heads, some have none.
             if self.relative:
                 keys, q = ops.rope(keys, *self.relative[0]), ops.rope(q, *self.relative[1], out=q)
-            q = ops.attention(q, keys, values, out=out if tokens.holds_all else q)
-        return tokens.to_tokens(q, out)
+            q = ops.attention(q, keys, values, out=None if tokens.holds_all else q, spare=True)
+        return tokens.to_tokens(q, qkv[0])
 
     def _stored(self, layer: int, k: Tensor, v: Tensor, tokens: Tokens) -> Tensor:
         buffer = self._buffer(layer, k)

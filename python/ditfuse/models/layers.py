@@ -15,16 +15,18 @@ Config = TypeVar("Config")
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
-        return ops.linear(input, self.weight, self.bias, out=out)
+    multiplies_fp8 = False
+
+    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None, gelu: bool = False) -> Tensor:
+        return ops.linear(input, self.operand(), self.bias, gelu=gelu, out=out)
+
+    def operand(self) -> Tensor | ops.Fp8:
+        """The weight as it is multiplied."""
+        return self.weight
 
     def fp8_input(self, like: Tensor) -> ops.Fp8 | None:
-        """For the norm before this layer to write into, if the product is made in fp8."""
-        return None
-
-
-def empty_like(x: Tensor) -> Tensor:
-    return ops.empty(x.shape, x.dtype, x.device)
+        """For the kernel before this layer to write into, if the product is made in fp8."""
+        return ops.Fp8.empty_like(like) if self.multiplies_fp8 else None
 
 
 def gelu_(x: Tensor) -> Tensor:
@@ -50,7 +52,10 @@ class Mlp(nn.Module):
         self.up, self.down = Linear(inputs, hidden * (1 + (activation is swiglu_)), bias), Linear(hidden, outputs, bias)
 
     def forward(self, x: Tensor | ops.Fp8) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        if self.down.multiplies_fp8 and self.activation in (gelu_, swiglu_):
+            wide, activate = self.up(x), ops.bias_gelu if self.activation is gelu_ else ops.swiglu
+            return self.down(activate(wide, out=self.down.fp8_input(wide[..., : self.down.in_features])))
+        return self.down(self.up(x, gelu=True) if self.activation is gelu_ else self.activation(self.up(x)))
 
 
 class Shapes(Protocol):

@@ -9,6 +9,10 @@ from torch import Tensor
 from .. import ops
 
 
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None) -> Tensor:
+    return ops.attention(q, k, v, out=spare, spare=True)
+
+
 class Grid(NamedTuple):
     """One segment of a sequence begins with these tokens, in row-major order."""
 
@@ -23,8 +27,8 @@ class Tokens:
 
     def __init__(self, *lengths: int, grid: Grid | None = None) -> None:
         self.lengths, self.grid = lengths, grid
-        # (q, k, v, out=) for the whole sequence, in `order`, and some of its heads
-        self.attend: Callable[..., Tensor] = ops.attention
+        # Like `dense_attention`, for the whole sequence, in `order`, and some of its heads.
+        self.attend: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = dense_attention
 
     def order(self) -> Tensor:
         """The place in the sequence of each token that `attend` gets."""
@@ -38,21 +42,21 @@ class Tokens:
         """The whole segment, [B, length, C], from every share of it."""
         return share
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
-        """Of our tokens to the whole sequence."""
-        return self.attend(q, k, v, out=out)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None = None) -> Tensor:
+        """Of our tokens to the whole sequence. The result may take the place of `spare`."""
+        return self.attend(q, k, v, spare)
 
     def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention to the whole sequence, of queries that every rank has. k and v are our tokens'."""
-        return ops.attention(q, k, v, out=q)
+        return dense_attention(q, k, v, q)
 
     def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """From our tokens with all heads to all tokens with our heads."""
         return tensors
 
-    def to_tokens(self, x: Tensor, out: Tensor) -> Tensor:
-        """The way back."""
-        return x if x is out else out.copy_(x)
+    def to_tokens(self, x: Tensor, like: Tensor) -> Tensor:
+        """The way back, to the shape of `like`."""
+        return x
 
     def largest(self, values: Tensor) -> Tensor:
         """Element by element, over the ranks."""

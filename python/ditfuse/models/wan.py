@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import ops
 from .embeddings import Rotation, grid_rotation, timestep_features
 from .key_cache import KeyCache
-from .layers import Linear, Mlp, Shapes, configured, empty_like, silu_
+from .layers import Linear, Mlp, Shapes, configured, silu_
 from .shortcuts import NO_SHORTCUTS, Shortcuts
 from .tokens import Grid, Split, Tokens
 
@@ -99,8 +99,8 @@ class SelfAttention(nn.Module):
         tokens, rotation, index, cache = layout
         q, k, v = self._projected(x, table, index, None if cache else rotation).unbind(2)
         if cache is None:
-            return self.out(tokens.attention(q, k, v, out=empty_like(q)).flatten(2))
-        y = cache.attend(self.layer, (q, k, v), self._normalise, rotation, tokens, empty_like(q))
+            return self.out(tokens.attention(q, k, v).flatten(2))
+        y = cache.attend(self.layer, (q, k, v), self._normalise, rotation, tokens)
         return None if y is None else self.out(y.flatten(2))
 
 
@@ -131,9 +131,9 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor | ops.Fp8, contexts: list[tuple[Tensor, Tensor]], key_bias: Tensor | None) -> Tensor:
         q, (words, *image) = self.q(x), contexts
         q = ops.norm_modulate(q, weight=self.q_weight, eps=self.eps, rms=True, out=q).unflatten(-1, (self.heads, -1))
-        y = ops.attention(q, *words, key_bias=key_bias, out=None if image else q)
+        y = ops.attention(q, *words, key_bias=key_bias, out=None if image else q, spare=True)
         if image:
-            y += ops.attention(q, *image[0], out=q)
+            y += ops.attention(q, *image[0], out=q, spare=True)
         return self.out(y.flatten(2))
 
 

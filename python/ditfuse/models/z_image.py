@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .embeddings import Rotation, grid_rotation, joined, timestep_features
-from .layers import Linear, Mlp, Shapes, configured, empty_like, silu_, swiglu_
+from .layers import Linear, Mlp, Shapes, configured, silu_, swiglu_
 from .shortcuts import NO_SHORTCUTS, Shortcuts, Time
 from .tokens import Grid, Split, Tokens
 
@@ -75,7 +75,7 @@ class ZImageBlock(nn.Module):
         """x is [B, S, C] and is overwritten."""
         scale, *rest = [None] * 4 if time is None else time.then(self._table).now().unbind(1)
         q, k, v = self._projected(x, scale, positions.rotation).unbind(2)
-        y = positions.tokens.attention(q, k, v, out=empty_like(q)).flatten(2)
+        y = positions.tokens.attention(q, k, v).flatten(2)
         del q, k, v
         self._finish(x, y, *rest)
 

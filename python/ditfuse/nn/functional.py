@@ -15,14 +15,14 @@ __all__ = ["flash_attn_func", "scaled_dot_product_attention"]
 _torch_attention = torch._C._nn.scaled_dot_product_attention
 
 
-def _key_bias(mask: Tensor, batch: int, keys: int) -> Tensor | None:
+def _key_bias(mask: Tensor, batch: int, keys: int, dtype: torch.dtype) -> Tensor | None:
     """An SDPA mask for 4-D inputs as [B|1, S_kv], or None if it differs between heads or queries."""
     shape = (1,) * (4 - mask.ndim) + tuple(mask.shape)
     if shape[1:] != (1, 1, keys) or shape[0] not in (1, batch):
         return None
     mask = mask.reshape(shape[0], keys)
-    if mask.dtype == torch.bool:
-        return torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -math.inf)
+    if mask.dtype == torch.bool:  # In the queries' dtype, the libraries take it as it is.
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
     return mask if mask.is_floating_point() else None
 
 
@@ -47,18 +47,20 @@ def scaled_dot_product_attention(
     fits = fits and (enable_gqa or key.shape[1] == query.shape[1])
     fits = fits and not (is_causal and (attn_mask is not None or query.shape[2] > key.shape[2]))
     fits = fits and not dropout_p and not _needs_gradient(query, key, value, attn_mask)
-    bias = _key_bias(attn_mask, query.shape[0], key.shape[2]) if fits and attn_mask is not None else None
+    autocast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(query.device.type) if autocast else query.dtype
+    bias = _key_bias(attn_mask, query.shape[0], key.shape[2], dtype) if fits and attn_mask is not None else None
     if not fits or (attn_mask is not None and bias is None):
         return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
-        query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
+    if autocast:
+        query, key, value = (t.to(dtype) for t in (query, key, value))
     if is_causal:  # No query sees the later keys, and without them the two rules for the diagonal agree.
         key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
-    result = torch.empty_like(query)
-    q, k, v, out = (t.transpose(1, 2) for t in (query, key, value, result))
-    ops.attention(q, k, v, scale=scale, causal=is_causal, key_bias=bias, out=out)
-    return result
+    q, k, v, out = (t.transpose(1, 2) for t in (query, key, value, torch.empty_like(query)))
+    result = ops.attention(q, k, v, scale=scale, causal=is_causal, key_bias=bias, out=out, spare=True)
+    # Callers view the result, and so count on its being laid out as the query is.
+    return (result if result is out or result.stride() == out.stride() else out.copy_(result)).transpose(1, 2)
 
 
 def flash_attn_func(

@@ -1,33 +1,51 @@
 """A feed-forward layer's bias and activation: two ops on one kernel."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check_input, check_tensor, shape_error, widened
+from ._fp8 import FP8, Fp8
 from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op, Results
 from ._trial import Sampler
-from ._triton import triton_backend
+from ._triton import triton_backends
 
 
 def bias_gelu(
-    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | None = None
-) -> Tensor:
-    """gelu(x + bias), in its tanh form. x is [B, S, C] and bias [C]."""
-    return ACTIVATION(ActivationCall(x, None, bias, None, out), backend)[0]
+    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | None = None
+) -> Any:
+    """gelu(x + bias), in its tanh form. x is [B, S, C] and bias [C]. Given an `Fp8` as `out`, it is quantised."""
+    return _activate(x, None, bias, None, out, backend)
 
 
-def swiglu(x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | None = None) -> Tensor:
-    """silu(a) * b, where a and b are the halves of x + bias. x is [B, S, 2C], and `out` may be either half."""
+def swiglu(
+    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | None = None
+) -> Any:
+    """silu(a) * b, where a and b are the halves of x + bias. x is [B, S, 2C]. `out` may be either half, or an `Fp8`."""
     _check(x, bias)
     if x.shape[2] % 2:
         raise shape_error("x", x, "[B, S, 2C], the gates and then the values")
     half = x.shape[2] // 2
     biases = (None, None) if bias is None else (bias[:half], bias[half:])
-    return ACTIVATION(ActivationCall(x[..., :half], x[..., half:], biases[0], biases[1], out), backend)[0]
+    return _activate(x[..., :half], x[..., half:], biases[0], biases[1], out, backend)
+
+
+def _activate(
+    x: Tensor,
+    values: Tensor | None,
+    bias: Tensor | None,
+    values_bias: Tensor | None,
+    out: Tensor | Fp8 | None,
+    backend: str | None,
+) -> Tensor | Fp8:
+    if not isinstance(out, Fp8):
+        return ACTIVATION(ActivationCall(x, values, bias, values_bias, out, None), backend)[0]
+    ACTIVATION(ActivationCall(x, values, bias, values_bias, out.values, out.scales), backend)
+    return out
 
 
 class ActivationCall(NamedTuple):
@@ -36,6 +54,7 @@ class ActivationCall(NamedTuple):
     bias: Tensor | None
     values_bias: Tensor | None
     out: Tensor | None
+    out_scales: Tensor | None
 
 
 def _check(x: Tensor, bias: Tensor | None) -> None:
@@ -52,28 +71,31 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
 
 class ActivationOp(Op):
     name = "activation"
-    schema = "Tensor x, Tensor? values, Tensor? bias, Tensor? values_bias, Tensor(a!) out"
+    schema = "Tensor x, Tensor? values, Tensor? bias, Tensor? values_bias, Tensor(a!) out, Tensor(b!)? out_scales"
     call_type = ActivationCall
-    outputs: ClassVar = {"out": ("x", "values")}
+    outputs: ClassVar = {"out": ("x", "values"), "out_scales": ()}
 
     def checked(self, call: ActivationCall) -> tuple[ActivationCall, Results]:
         _check(call.x, call.bias)
-        return call, ((call.x.shape, call.x.dtype),)
+        if call.out_scales is not None:
+            return call, ((call.x.shape, FP8), ((*call.x.shape[:2], 1), torch.float32))
+        return call, ((call.x.shape, call.x.dtype), None)
 
-    def reference(self, call: ActivationCall) -> tuple[Tensor]:
+    def reference(self, call: ActivationCall) -> tuple[Tensor, Tensor | None]:
         y = _biased(call.x, call.bias)
         y = F.gelu(y, approximate="tanh") if call.values is None else F.silu(y) * _biased(call.values, call.values_bias)
-        return (y.to(call.x.dtype).contiguous(),)
+        if call.out_scales is None:
+            return y.to(call.x.dtype).contiguous(), None
+        quantised = Fp8.of(y)
+        return quantised.values, quantised.scales
 
     def variant(self, call: ActivationCall) -> tuple:
-        return (call.x.shape[2],)
+        return (call.x.shape[2],) if call.out_scales is None else (call.x.shape[2], "to-fp8")
 
     def sample(self, call: ActivationCall, draw: Sampler) -> ActivationCall:
         rows = 2, 3
         x, values, out = draw(call.x, *rows), draw(call.values, *rows), draw(call.out, *rows)
-        return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out)
+        return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out, draw(call.out_scales, *rows))
 
 
-ACTIVATION = ActivationOp(
-    cpu=cpu_backend("activation"), **gpu_backends("activation"), triton=triton_backend("activation")
-)
+ACTIVATION = ActivationOp(cpu=cpu_backend("activation"), **gpu_backends("activation"), **triton_backends("activation"))

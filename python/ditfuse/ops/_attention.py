@@ -14,8 +14,9 @@ from ._libraries import LIBRARIES
 from ._masks import AttentionCall, logit_bias, query_slices
 from ._native import cpu_backend, cpu_module, instruction_set
 from ._op import Op, Results
+from ._torch_attention import TORCH_BACKENDS
 from ._trial import Sampler
-from ._triton import triton_backend
+from ._triton import triton_backends
 
 
 def attention(
@@ -32,6 +33,7 @@ def attention(
     return_lse: bool = False,
     backend: str | None = None,
     out: Tensor | OutPair = None,
+    spare: bool = False,
 ) -> Any:
     """softmax(scale * q k^T + key_bias) v for [B, S, H, D] tensors; k and v may have another length and fewer heads.
 
@@ -39,6 +41,8 @@ def attention(
     key_bias is [B|1, S_kv]. block_mask is bool [B|1, H|1, ceil(S / n), ceil(S_kv / n)] for n = block_size; True
     attends. With `return_lse` the result is (output, fp32 log-sum-exp [B, H, S]). A query with no keys gives zeros
     and -inf.
+
+    With `spare`, `out` is only memory on offer, such as q's: a library's result is returned as it is, not copied there.
     """
     if isinstance(out, Tensor) and not return_lse:
         outs: tuple[Tensor | None, Tensor | None] = (out, None)
@@ -49,7 +53,7 @@ def attention(
 
     # AttentionOp.checked fills in a scale of None.
     options: tuple[Any, bool, int, bool] = scale, causal, block_size, return_lse
-    results = ATTENTION(AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, *options), backend)
+    results = ATTENTION(AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, *options), backend, spare)
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -101,7 +105,6 @@ class AttentionOp(Op):
             check_tensor("key_bias", key_bias, q.device)
             if key_bias.shape != (batch, keys) and key_bias.shape != (1, keys):
                 raise shape_error("key_bias", key_bias, f"[{batch}, {keys}]")
-            key_bias = widened(key_bias)
         if block_mask is not None:
             _check_block_mask(block_mask, call.block_size, q, keys)
         scale = max(width, 1) ** -0.5 if call.scale is None else call.scale
@@ -130,10 +133,19 @@ class AttentionOp(Op):
             raise InputError(f"kv_lens is {call.kv_lens.tolist()}; each must be from 0 to {call.k.shape[1]}")
 
     def variant(self, call: AttentionCall) -> tuple:
-        return call.q.shape[3], call.causal, call.block_mask is not None and call.block_size
+        blocks = [] if call.block_mask is None else [f"blocks-of-{call.block_size}"]
+        return call.q.shape[3], *["causal"] * bool(call.causal), *blocks, *["lse"] * bool(call.return_lse)
+
+    def lengths(self, call: AttentionCall) -> tuple[int, int]:
+        return math.prod(call.q.shape[:3]), max(call.k.shape[1], 128)  # Fewer keys cost what one tile does.
+
+    def sample_kind(self, call: AttentionCall) -> tuple[bool, bool]:
+        return call.causal and call.q.shape[1] == call.k.shape[1], call.k.shape[2] == call.q.shape[2]
 
     def sample(self, call: AttentionCall, draw: Sampler) -> AttentionCall:
-        batch, queries, keys, heads, size = 2, 37, 165, 2, call.block_size
+        # Every wave of one tile of queries has work, a second tile is ragged, and a ring of stages goes round.
+        batch, keys, heads, size = 2, 293, 2, call.block_size
+        queries = keys if self.sample_kind(call)[0] else 141
         kv_heads = heads if call.k.shape[2] == call.q.shape[2] else 1
         kv_lens = draw(call.kv_lens, batch)
         mask = draw(call.block_mask, batch, heads, -(-queries // size), -(-keys // size), below=3)
@@ -154,8 +166,8 @@ class AttentionOp(Op):
 
 def _sdpa_is_faster(call: AttentionCall) -> bool:
     """It has code for matrix tiles (AMX) and for Arm's vectors, and we have none. But it skips no masked block."""
-    module = cpu_module()
-    assert not isinstance(module, str)
+    if isinstance(module := cpu_module(), str):
+        return False
     tiles = call.q.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
     return call.block_mask is None and (tiles or instruction_set(module) == "portable")
 
@@ -163,6 +175,7 @@ def _sdpa_is_faster(call: AttentionCall) -> bool:
 ATTENTION = AttentionOp(
     cpu=cpu_backend("attention")._replace(outpaced=_sdpa_is_faster),
     **gpu_backends("attention"),
+    **TORCH_BACKENDS,
     **LIBRARIES,
-    triton=triton_backend("attention"),
+    **triton_backends("attention"),
 )

@@ -1,34 +1,55 @@
 """What a backend is, and which one a call asks for."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..errors import BackendError
+from . import _cards
 from ._arguments import KERNEL_DTYPES
 
 KERNEL_BACKENDS = ("cuda", "hip", "triton", "cpu", "torch")
-# On a GPU these take plain dense attention only.
 LIBRARY_BACKENDS = ("sdpa", "cudnn", "flash", "aiter", "sage")
-ATTENTION_BACKENDS = (*KERNEL_BACKENDS, *LIBRARY_BACKENDS)
+# hopper is in no automatic order: until it has passed on a card, only a tuning table or the caller selects it.
+ATTENTION_BACKENDS = (*KERNEL_BACKENDS, "hopper", *LIBRARY_BACKENDS)
 
 # A NamedTuple of one op's arguments, outputs included. The first is the tensor that decides the device.
 Call = Any
+
+
+# Gives a call's results as new tensors, in the order of its outputs.
+Make = Callable[[Call], Sequence[Tensor | None]]
 
 
 class Backend(NamedTuple):
     run: Callable[[Call], None]
     # Why it cannot take this call, or None.
     refusal: Callable[[Call], str | None]
-    # Whether each variant is compared with the reference before its first use.
+    # Whether each variant is compared with the reference before its first use. On a GPU, all are.
     needs_trial: bool = False
-    # Whether automatic mode passes over it for this call, because the next one is faster.
+    # Whether automatic mode leaves it until last for this call, because the others are faster.
     outpaced: Callable[[Call], bool] = lambda call: False
+    # For a library, which allocates its own results: what `run` calls before it copies them into the outputs.
+    maker: Callable[[Call], Make | None] = lambda call: None
+    # Given a call that it has run, a quicker `run` for calls of the same layouts and alignment.
+    repeater: Callable[[Call], Callable[[Call], None]] | None = None
+    lossy: bool = False
+
+
+def making(make: Make, refusal: Callable[[Call], str | None]) -> Backend:
+    """A library's attention as a backend."""
+
+    def run(call: Call) -> None:
+        for out, result in zip((call.out, call.lse), make(call), strict=True):
+            if out is not None:
+                out.copy_(result)
+
+    return Backend(run, refusal, maker=lambda call: make)
 
 
 def dtype_refusal(call: Call) -> str | None:
@@ -37,21 +58,20 @@ def dtype_refusal(call: Call) -> str | None:
     return None
 
 
-@functools.cache
 def backend_order(op: str, device: torch.device | str) -> tuple[str, ...]:
-    """The backends that automatic mode tries for the op of this name on a device, first to last."""
+    """The backends that automatic mode tries for the op of this name on a device, after a tuning table's choice."""
     device = torch.device(device)
-    if device.type == "cpu":
-        return ("cpu", "sdpa", "torch") if op == "attention" else ("cpu", "torch")
-    if device.type != "cuda":
-        return ("sdpa", "torch") if op == "attention" else ("torch",)
-    ours = ("hip" if torch.version.hip else "cuda", "triton", "torch")
+    if not (card := _cards.card_of(device)):
+        ours = ("cpu",) if device.type == "cpu" else ()
+        return (*ours, "sdpa", "torch") if op == "attention" else (*ours, "torch")
     if op != "attention":
-        return ours
-    # The libraries take only plain dense attention, and lead for that until ours is measured to be faster.
-    if torch.version.hip:
-        return ("aiter", "sdpa", *ours)
-    return ("cudnn", "flash", "sdpa", *ours) if torch.cuda.get_device_capability(device)[0] >= 9 else ("sdpa", *ours)
+        return "hip" if card.is_amd else "cuda", "triton", "torch"
+    if card.is_amd:
+        return "aiter", "flash", "sdpa", "hip", "triton", "torch"
+    # Only on these does cuDNN lead, and only their tensor cores have instructions that Triton uses and cuda does not.
+    if card.capability // 10 in (9, 10):
+        return "cudnn", "flash", "sdpa", "triton", "cuda", "torch"
+    return "flash", "sdpa", "cuda", "triton", "torch"
 
 
 def check_name(name: str, known: tuple[str, ...]) -> None:

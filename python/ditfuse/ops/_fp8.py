@@ -1,12 +1,15 @@
 """Rows in fp8, each with its own scale."""
 
+import functools
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _buffers
+from ..errors import DitfuseWarning, first_line, is_out_of_memory
+from . import _buffers, _cards
 
 FP8 = torch.float8_e4m3fn
 _LARGEST, _SMALLEST_SCALE = 448.0, 1e-30
@@ -55,9 +58,31 @@ def _pieces(x: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
+@functools.cache
+def _scaled_mm_works(device: torch.device) -> bool:
+    """Some builds of torch, those for Windows among them, have none with a scale for each row."""
+    rows = Fp8.of(torch.arange(1.0, 33 * 32 + 1, dtype=torch.float32, device="cpu").view(33, 32).sin())
+    wanted = rows.widened() @ rows.widened()[:16].T
+    values, scales = rows.values.to(device), rows.scales.to(device)
+    try:
+        made = torch._scaled_mm(values, values[:16].T, scales, scales[:16].T, out_dtype=torch.bfloat16).cpu()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        reason = first_line(error)
+    else:
+        if (made - wanted).norm() < 2**-6 * wanted.norm():
+            return True
+        reason = "they differ from the reference"
+    warnings.warn(f"fp8 products are not used on {device}, so fp8 only saves memory: {reason}", DitfuseWarning, 2)
+    return False
+
+
 def multiplies_fp8(device: torch.device) -> bool:
     """Whether the device has fp8 products with a scale for each row: NVIDIA's from Ada (sm_89) on."""
-    if device.type != "cuda" or torch.version.hip:
-        return False
-    card = torch.cuda.get_device_properties(device)  # torch.compile knows that this one is constant.
-    return (card.major, card.minor) >= (8, 9)
+    card = _cards.card_of(device)
+    return card is not None and card.capability >= 89 and _scaled_mm_works(device)
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.
+multiplies_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]

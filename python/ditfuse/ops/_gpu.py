@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,11 +20,22 @@ from ._native import Compiled, build_info
 
 # The first grid axis holds 2^31 - 1 blocks on NVIDIA, and 2^32 - 1 threads on AMD, where a block has up to 512.
 _MAX_BLOCKS = {"cuda": 2**31 - 1, "hip": 2**23 - 1}
+# Each kernel's other ways, numbered as in csrc/gpu/kernels.h.
+VARIANTS = {
+    **{kernel: {"general": 1} for kernel in ("norm_modulate", "qk_norm_rope", "activation")},
+    "attention": {"8-waves": 1},
+    "hopper_attention": {"2-stages": 1, "no-turns": 2, "2-stages-no-turns": 3},
+}
 
 
 class Kernels(NamedTuple):
     module: ModuleType
     matrix_cores: bool
+    hopper: bool
+
+    @staticmethod
+    def of(module: ModuleType, index: int) -> "Kernels":
+        return Kernels(module, module.has_matrix_cores(index), module.has_hopper_attention(index))
 
 
 def share_torchs_hip_runtime() -> None:
@@ -40,13 +52,13 @@ def kernels_for(device: torch.device) -> Kernels | str:
         return f"the tensors are on {device}"
     wanted = "hip" if torch.version.hip else "cuda"
     try:
-        if wanted == "hip":
+        if wanted == "hip" and sys.platform == "linux":
             share_torchs_hip_runtime()
         module = importlib.import_module("ditfuse._gpu")
         if module.platform != wanted:
             raise RuntimeError(f"this PyTorch is for {wanted}")
         with torch.cuda.device(device if torch.cuda.is_available() else -1):
-            return Kernels(module, module.has_matrix_cores(device.index or 0))
+            return Kernels.of(module, device.index or 0)
     except ModuleNotFoundError:  # Installed without a toolkit, which is no fault: Triton serves.
         return "the GPU kernels were " + build_info().get("gpu", "not built")
     except (ImportError, RuntimeError) as error:
@@ -72,33 +84,42 @@ def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
     if max(call.q.shape[1], call.k.shape[1]) > 2**29:
         return "its longest sequence is 2^29 tokens"
     # A tensor with strided channels is copied first, and the copy is aligned.
-    if not all(rows_aligned(t) or t.stride(3) != 1 for t in (call.q, call.k, call.v, call.out)):
+    if not all(t is None or rows_aligned(t) or t.stride(3) != 1 for t in (call.q, call.k, call.v, call.out)):
         return "it needs rows that start on 16-byte boundaries"
     return None
 
 
+def _hopper_refusal(call: Call, kernels: Kernels) -> str | None:
+    if not kernels.hopper:
+        return "it needs an H100 or H200, and kernels built for sm_90a"
+    expanded = (t.stride(3) == 1 and t.stride(i) == 0 and t.shape[i] > 1 for t in call[:3] for i in range(3))
+    return "the copy engine cannot read an expanded q, k or v" if any(expanded) else None
+
+
 def _blocks(kernel: str, call: Call) -> int:
     batch, tokens = call[0].shape[:2]
-    if kernel == "attention":
+    if kernel.endswith("attention"):
         return batch * call.q.shape[2] * -(-tokens // 128)
     return batch * (tokens + (call.k.shape[1] if kernel == "qk_norm_rope" and call.k is not None else 0))
 
 
-def gpu_backends(kernel: str) -> dict[str, Backend]:
-    def refusal(platform: str, call: Call) -> str | None:
+def _backend(kernel: str, platform: str, variant: int) -> Backend:
+    def refusal(call: Call) -> str | None:
         kernels = kernels_for(call[0].device)
         if isinstance(kernels, str):
             return kernels
+        if kernel == "hopper_attention" and (reason := _hopper_refusal(call, kernels)):
+            return reason
         if kernels.module.platform != platform:
             return f"this GPU's kernels are called {kernels.module.platform}"
         if _blocks(kernel, call) > _MAX_BLOCKS[platform]:
             return f"it needs more than {_MAX_BLOCKS[platform]} blocks"
         if getattr(call, "out_scales", None) is not None and any(
-            t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.residual)
+            t is not None and t.dtype != torch.bfloat16 for t in call[:2]
         ):
             return "it writes fp8 only from bf16"
         return dtype_refusal(call) or (
-            _attention_refusal(call, kernels.matrix_cores) if kernel == "attention" else None
+            _attention_refusal(call, kernels.matrix_cores) if kernel.endswith("attention") else None
         )
 
     def bind(device: torch.device) -> Callable[[tuple], None]:
@@ -111,9 +132,18 @@ def gpu_backends(kernel: str) -> dict[str, Backend]:
                 # The module selects the device; this puts torch's choice back afterwards.
                 with torch.cuda.device(index):
                     return launch(fields)
-            getattr(kernels.module, kernel)(fields, index, current_stream(device))
+            getattr(kernels.module, kernel)(fields, variant, index, current_stream(device))
 
         return launch
 
-    run = Compiled(bind)
-    return {name: Backend(run, functools.partial(refusal, name), needs_trial=True) for name in ("cuda", "hip")}
+    return Backend(Compiled(bind), refusal, needs_trial=True)
+
+
+def _with_variants(name: str, kernel: str, platform: str) -> dict[str, Backend]:
+    numbers = {name: 0, **{f"{name}/{variant}": number for variant, number in VARIANTS[kernel].items()}}
+    return {label: _backend(kernel, platform, number) for label, number in numbers.items()}
+
+
+def gpu_backends(kernel: str) -> dict[str, Backend]:
+    hopper = _with_variants("hopper", "hopper_attention", "cuda") if kernel == "attention" else {}
+    return {**_with_variants("cuda", kernel, "cuda"), **_with_variants("hip", kernel, "hip"), **hopper}

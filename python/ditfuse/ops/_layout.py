@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._backends import Call
+from ._backends import Call, Make
 
 # (sizes, strides in elements, bytes per element)
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -80,6 +80,11 @@ def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict
         if not usable:
             staged[name] = torch.empty_like(out, memory_format=torch.contiguous_format)
     return call._replace(**copies, **staged) if copies or staged else call, staged
+
+
+def finished(make: Make, contiguous: bool) -> Make:
+    """A library lays its results out as it likes, which is mostly as its inputs are."""
+    return (lambda call: [None if t is None else t.contiguous() for t in make(call)]) if contiguous else make
 
 
 def rows_aligned(tensor: Tensor) -> bool:

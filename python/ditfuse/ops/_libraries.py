@@ -1,65 +1,21 @@
-"""Other people's attention kernels, for plain dense attention. None is given a dtype that it would cast."""
+"""FlashAttention, AITER and SageAttention, where they are installed. None is given a dtype that it would cast."""
 
 import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import first_line
-from ._backends import Backend
-from ._cpu_sdpa import run_cpu_sdpa
+from . import _cards
+from ._backends import Backend, making
+from ._cards import Card
 from ._layout import rows_aligned
 from ._masks import AttentionCall
-
-_UNALIGNED = "it needs rows that start on 16-byte boundaries"
-
-
-def _dense_refusal(call: AttentionCall) -> str | None:
-    if call.kv_lens is not None or call.key_bias is not None or call.block_mask is not None or call.return_lse:
-        return "it takes no kv_lens, key_bias, block_mask or return_lse"
-    # Libraries disagree on where the diagonal lies otherwise.
-    return "it needs q and k of one length to be causal" if call.causal and call.q.shape[1] != call.k.shape[1] else None
-
-
-def _gpu_refusal(call: AttentionCall) -> str | None:
-    return None if call.q.is_cuda else f"the tensors are on {call.q.device}"
-
-
-def _torch_refusal(call: AttentionCall, *kernels: str) -> str | None:
-    """Keeps SDPA from its last resort, which builds every score."""
-    if not all(map(rows_aligned, call[:3])):
-        return _UNALIGNED
-    cuda: Any = torch.backends.cuda
-    q, k, v = (t.transpose(1, 2) for t in (call.q, call.k, call.v))
-    params = cuda.SDPAParams(q, k, v, None, 0.0, call.causal, q.shape[1] != k.shape[1])
-    if any(getattr(cuda, f"can_use_{kernel}_attention")(params) for kernel in kernels):
-        return None
-    return f"PyTorch's {' or '.join(kernels)} kernel does not take these tensors"
-
-
-def _sdpa_refusal(call: AttentionCall) -> str | None:
-    if call.q.is_cpu:
-        return None
-    return _dense_refusal(call) or (_torch_refusal(call, "flash", "cudnn", "efficient") if call.q.is_cuda else None)
-
-
-def _call_sdpa(call: AttentionCall) -> None:
-    assert call.out is not None
-    q, k, v, out = (t.transpose(1, 2) for t in (call.q, call.k, call.v, call.out))
-    # Not by its public name, to which a user may have assigned our drop-in.
-    sdpa = torch._C._nn.scaled_dot_product_attention
-    with torch.autocast(q.device.type, enabled=False):
-        out.copy_(sdpa(q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]))
-
-
-def _run_cudnn(call: AttentionCall) -> None:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        _call_sdpa(call)
+from ._torch_attention import UNALIGNED
 
 
 @functools.cache
@@ -72,69 +28,110 @@ def _find(module: str, name: str) -> Callable | str:
         return f"{module} cannot be imported ({first_line(error)})"
 
 
-def _flash(device: torch.device) -> Callable | str:
-    """FlashAttention 3 on Hopper, else FlashAttention 2."""
-    if not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9:
-        third = _find("flash_attn_interface", "flash_attn_func")
-        if callable(third):
-            return third
-    return _find("flash_attn", "flash_attn_func")
-
-
-def _flash_options(function: Callable, call: AttentionCall) -> dict[str, Any]:
-    return {"softmax_scale": call.scale, "causal": call.causal}
-
-
 @functools.cache
 def _takes(function: Callable, name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
-def _aiter_options(function: Callable, call: AttentionCall) -> dict[str, Any]:
-    nearest_even = {"how_v3_bf16_cvt": 0} if _takes(function, "how_v3_bf16_cvt") else {}
-    return {**_flash_options(function, call), **nearest_even}
+class Library(NamedTuple):
+    module: str
+    widest_head: Callable[[Card], int]  # or 0, on a card that it does not run on
+    # The argument that asks for the log-sum-exp. Older FlashAttention 3 builds lack it, and always return that.
+    lse_flag: str
 
-
-def _sage_options(function: Callable, call: AttentionCall) -> dict[str, Any]:
-    return {"tensor_layout": "NHD", "sm_scale": call.scale, "is_causal": call.causal}
-
-
-def _library(
-    find: Callable[[torch.device], Callable | str],
-    options: Callable[[Callable, AttentionCall], dict[str, Any]],
-    widths: range | tuple[int, ...] = range(8, 257, 8),
-    lossy: bool = False,
-) -> Backend:
-    def refusal(call: AttentionCall) -> str | None:
-        if reason := _gpu_refusal(call) or _dense_refusal(call):
+    def refusal(self, call: AttentionCall) -> str | None:
+        if reason := _common_refusal(call):
             return reason
-        if isinstance(function := find(call.q.device), str):
+        if isinstance(function := _find(self.module, "flash_attn_func"), str):
             return function
-        if call.q.itemsize != 2:
-            return f"it takes fp16 or bf16, not {call.q.dtype}"
-        if call.q.shape[3] not in widths:
-            return f"it takes heads of {widths[0]}, {widths[1]}, ... {widths[-1]}"
-        return None if all(map(rows_aligned, call[:3])) else _UNALIGNED
+        card = _cards.card_of(call.q.device)
+        assert card is not None
+        if not (widest := self.widest_head(card)):
+            return f"{self.module} does not run on {card.architecture}"
+        if call.q.shape[3] % 8 or call.q.shape[3] > widest:
+            return f"it takes heads of 8, 16, ... {widest}"
+        # Its diagonal is ours, but it gives a query with no keys +inf for a log-sum-exp.
+        return "it needs a key for every query" if call.causal and call.q.shape[1] > call.k.shape[1] else None
 
-    def run(call: AttentionCall) -> None:
-        function = find(call.q.device)
-        assert callable(function) and call.out is not None
-        # SageAttention 1 centres k in place, and 2 changes the current device.
-        k = call.k.clone() if lossy else call.k
+    def attend(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+        function = _find(self.module, "flash_attn_func")
+        assert callable(function)
+        options: dict[str, Any] = {"softmax_scale": call.scale, "causal": call.causal}
+        if call.return_lse and _takes(function, self.lse_flag):
+            options[self.lse_flag] = True
+        if _takes(function, "how_v3_bf16_cvt"):  # AITER's way of rounding, where 0 is to nearest even.
+            options["how_v3_bf16_cvt"] = 0
         with torch.cuda.device_of(call.q):
-            result = function(call.q, k, call.v, **options(function, call))
-        # Older FlashAttention 3 builds always add the log-sum-exp.
-        call.out.copy_(result if isinstance(result, Tensor) else result[0])
-
-    return Backend(run, refusal, needs_trial=not lossy)
+            results = function(call.q, call.k, call.v, **options)
+        return (results, None) if isinstance(results, Tensor) else (results[0], results[1] if call.return_lse else None)
 
 
-LIBRARIES = {
-    "sdpa": Backend(lambda call: (run_cpu_sdpa if call.q.is_cpu else _call_sdpa)(call), _sdpa_refusal),
-    "cudnn": Backend(
-        _run_cudnn, lambda call: _gpu_refusal(call) or _dense_refusal(call) or _torch_refusal(call, "cudnn"), True
+def _common_refusal(call: AttentionCall) -> str | None:
+    if not _cards.card_of(call.q.device):
+        return f"the tensors are on {call.q.device}"
+    if call.kv_lens is not None or call.key_bias is not None or call.block_mask is not None:
+        return "it takes no kv_lens, key_bias or block_mask"
+    if call.q.itemsize != 2:
+        return f"it takes fp16 or bf16, not {call.q.dtype}"
+    return None if all(map(rows_aligned, call[:3])) else UNALIGNED
+
+
+_FLASH = {
+    2: Library("flash_attn", lambda card: 256 * (card.is_amd or card.capability >= 80), "return_attn_probs"),
+    3: Library("flash_attn_interface", lambda card: 256 * (card.capability == 90), "return_attn_probs"),
+    4: Library(
+        "flash_attn.cute", lambda card: 256 if card.capability == 90 else 128 * (card.capability >= 80), "return_lse"
     ),
-    "flash": _library(_flash, _flash_options),
-    "aiter": _library(lambda device: _find("aiter", "flash_attn_func"), _aiter_options),
-    "sage": _library(lambda device: _find("sageattention", "sageattn"), _sage_options, (64, 96, 128), lossy=True),
+}
+_AITER = Library("aiter", lambda card: 256 * card.is_amd, "return_lse")
+
+
+def _best_flash(call: AttentionCall) -> Library:
+    """The version that was written for this card, if it can take the call. If none can, the one with most to say."""
+    card = _cards.card_of(call.q.device)
+    major = card.capability // 10 if card else 0
+    versions = [_FLASH[version] for version in {9: (3, 4, 2), 10: (4, 2), 11: (4, 2)}.get(major, (2, 4))]
+    installed = (library for library in versions if callable(_find(library.module, "flash_attn_func")))
+    return next((library for library in versions if not library.refusal(call)), None) or next(installed, _FLASH[2])
+
+
+def _sage_refusal(call: AttentionCall) -> str | None:
+    if reason := _common_refusal(call):
+        return reason
+    if isinstance(function := _find("sageattention", "sageattn"), str):
+        return function
+    card = _cards.card_of(call.q.device)
+    assert card is not None
+    # Version 1 is all Triton, and runs on any card. Version 2 has this function, and kernels for some.
+    if callable(_find("sageattention", "sageattn_qk_int8_pv_fp16_cuda")) and card.capability not in (
+        80,
+        86,
+        89,
+        90,
+        120,
+        121,
+    ):
+        return f"SageAttention 2 has no kernel for {card.architecture}"
+    if call.return_lse:
+        return "it takes no return_lse"
+    if call.causal and call.q.shape[1] != call.k.shape[1]:
+        return "it needs q and k of one length to be causal"
+    return None if call.q.shape[3] in (64, 96, 128) else "it takes heads of 64, 96 or 128"
+
+
+def _sage(call: AttentionCall) -> tuple[Tensor, None]:
+    function = _find("sageattention", "sageattn")
+    assert callable(function)
+    # Version 1 centres k in place, and 2 changes the current device.
+    with torch.cuda.device_of(call.q):
+        return function(
+            call.q, call.k.clone(), call.v, tensor_layout="NHD", sm_scale=call.scale, is_causal=call.causal
+        ), None
+
+
+LIBRARIES: dict[str, Backend] = {
+    "flash": making(lambda call: _best_flash(call).attend(call), lambda call: _best_flash(call).refusal(call)),
+    **{f"flash/{version}": making(library.attend, library.refusal) for version, library in _FLASH.items()},
+    "aiter": making(_AITER.attend, _AITER.refusal),
+    "sage": making(_sage, _sage_refusal)._replace(lossy=True),
 }

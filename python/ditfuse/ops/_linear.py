@@ -1,13 +1,15 @@
 """Matrix products, each by the fastest route that the device has for its dtype."""
 
+import math
 import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from . import _buffers
+from ..errors import BackendError, InputError
+from . import _buffers, _cards, _tables
+from ._activation import bias_gelu
 from ._arguments import shape_error
 from ._fp8 import Fp8, multiplies_fp8
 from ._norm import quantize_fp8
@@ -29,27 +31,85 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
     return _NATIVE_16_BIT.get(dtype, True)
 
 
-def linear(x: Tensor | Fp8, weight: Tensor | Fp8, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor | Fp8,
+    weight: Tensor | Fp8,
+    bias: Tensor | None = None,
+    *,
+    gelu: bool = False,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """torch.nn.functional.linear, multiplying in fp32 on a CPU that has no instructions for the 16-bit dtype.
 
     `out` must not overlap x. With an `Fp8` weight, x ([B, S, C]) is quantised too where the device multiplies fp8;
-    elsewhere the weight is widened.
+    elsewhere the weight is widened. With `gelu`, that comes last, in its tanh form. `backend` is one of `routes`.
     """
     if isinstance(weight, Fp8) and takes_fp8(weight.values.shape, weight.dtype, weight.values.device):
-        return _into(out, _fp8_product(x if isinstance(x, Fp8) else quantize_fp8(x), weight, bias))
+        _check_route(backend, [])
+        return _activated(_into(out, _fp8_product(x if isinstance(x, Fp8) else quantize_fp8(x), weight, bias)), gelu)
     x, weight = (t.widened() if isinstance(t, Fp8) else t for t in (x, weight))
     shape = *x.shape[:-1], len(weight)
     if out is not None and out.shape != shape:
         raise shape_error("out", out, str(list(shape)))
     if x.is_cpu and not multiplies_natively(x.dtype):
-        wide = linear(_in_fp32(x), _in_fp32(weight), None if bias is None else bias.float())
-        return (_buffers.empty(shape, x.dtype, x.device) if out is None else out).copy_(wide)
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or x.ndim < 2 or _is_autocast(x):
-        return _into(out, torch.nn.functional.linear(x, weight, bias))
-    if x.is_cpu and x.numel() * len(weight) >= _ONEDNN_FROM:
-        if _suits_onednn(x, weight):
-            return _into(out, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
-        out = _buffers.empty(shape, x.dtype, x.device) if out is None else out
+        wide = linear(_in_fp32(x), _in_fp32(weight), None if bias is None else bias.float(), backend=backend)
+        return _activated((_buffers.empty(shape, x.dtype, x.device) if out is None else out).copy_(wide), gelu)
+    tracked = torch.is_grad_enabled()
+    if backend not in (None, "auto"):
+        _check_route(backend, routes(x, weight, bias, gelu))
+        tracked = tracked and any(t is not None and t.requires_grad for t in (x, weight, bias))
+    if tracked or torch.compiler.is_compiling() or x.ndim < 2 or _is_autocast(x):
+        return _activated(_into(out, torch.nn.functional.linear(x, weight, bias)), gelu)
+    route = backend if backend not in (None, "auto") else _tuned_route(x, weight, bias, gelu) or fixed_route(x, weight)
+    if route == "onednn/gelu":
+        return _into(out, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh"))
+    if route == "onednn":
+        return _activated(_into(out, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")), gelu)
+    if route == "blas/gelu":
+        assert bias is not None
+        return _into(out, torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).view(shape))
+    return _activated(_blas(x, weight, bias, out), gelu)
+
+
+def routes(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> list[str]:
+    """The ways to make this product. blas is torch's own: MKL for fp32 on x86, and cuBLAS or hipBLAS on a GPU."""
+    alike = weight.dtype == x.dtype and (bias is None or (bias.dtype, bias.shape) == (x.dtype, weight.shape[:1]))
+    if not alike or x.shape[-1] != weight.shape[-1] or not x.numel():
+        return ["blas"]
+    if _cards.card_of(x.device):  # On a CPU that epilogue is GELU's other form.
+        return ["blas", "blas/gelu"] if gelu and bias is not None and x.itemsize == 2 else ["blas"]
+    if x.is_cpu and x.dtype != torch.float64 and weight.is_contiguous() and _onednn_multiplies(x.dtype):
+        return ["blas", "onednn", "onednn/gelu"] if gelu else ["blas", "onednn"]
+    return ["blas"]
+
+
+def _check_route(backend: str | None, known: list[str]) -> None:
+    if backend not in (None, "auto", *known):
+        raise BackendError(f"the {backend} backend cannot run linear: this product takes {', '.join(['auto', *known])}")
+
+
+def fixed_route(x: Tensor, weight: Tensor) -> str:
+    leads = _ONEDNN_LEADS and x.dtype == torch.float32 and x.numel() * len(weight) >= _ONEDNN_FROM
+    return "onednn" if leads and "onednn" in routes(x, weight, None, False) else "blas"
+
+
+def linear_form(weight: Tensor, bias: Tensor | None, gelu: bool) -> str:
+    """As `Op.form`."""
+    extras = " bias" * (bias is not None) + " gelu" * gelu
+    return f"linear {str(weight.dtype)[6:]} {weight.shape[-1]}-to-{len(weight)}{extras}"
+
+
+def _tuned_route(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> str | None:
+    if not _tables.tables_for(x.device):
+        return None
+    race = _tables.race_for(x.device, linear_form(weight, bias, gelu), (math.prod(x.shape[:-1]),))
+    return race.winner if race and race.winner in routes(x, weight, bias, gelu) else None
+
+
+def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is None and x.is_cpu and x.numel() * len(weight) >= _ONEDNN_FROM:
+        out = _buffers.empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
     if out is None or not out.is_contiguous():
         return _into(out, torch.nn.functional.linear(x, weight, bias))
     if bias is None:
@@ -57,6 +117,14 @@ def linear(x: Tensor | Fp8, weight: Tensor | Fp8, bias: Tensor | None = None, *,
     else:
         torch.addmm(bias, x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
     return out
+
+
+def _activated(y: Tensor, gelu: bool) -> Tensor:
+    if not gelu:
+        return y
+    if y.ndim == 3:
+        return bias_gelu(y, out=y)
+    return y.copy_(bias_gelu(y.reshape(1, math.prod(y.shape[:-1]), y.shape[-1])).view(y.shape))
 
 
 def takes_fp8(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
@@ -88,6 +156,7 @@ def _is_autocast(x: Tensor) -> bool:
     return x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    fits = x.dtype == weight.dtype == torch.float32 and weight.is_contiguous() and x.shape[-1] == weight.shape[1]
-    return bool(_ONEDNN_LEADS and fits and torch.backends.mkldnn.is_available())
+def _onednn_multiplies(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

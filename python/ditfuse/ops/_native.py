@@ -21,10 +21,19 @@ _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
-def build_info() -> dict[str, str]:
-    """What the build did for each kind of device, in its own words."""
+def _build_record() -> dict[str, str]:
     file = Path(__file__).parents[1] / "build_info.json"
     return json.loads(file.read_text()) if file.exists() else {}
+
+
+def build_info() -> dict[str, str]:
+    """What the build did for each kind of device, in its own words."""
+    return {kind: summary for kind, summary in _build_record().items() if kind != "source"}
+
+
+def source_digest() -> str:
+    """Of the C++ and CUDA that were built."""
+    return _build_record().get("source", "")
 
 
 @functools.cache

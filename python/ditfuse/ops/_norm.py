@@ -21,7 +21,7 @@ from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op, Results
 from ._trial import Sampler
-from ._triton import triton_backend
+from ._triton import triton_backends
 
 
 def norm_modulate(
@@ -223,7 +223,12 @@ class NormOp(Op):
                 raise InputError(f"index runs from {low} to {high}, but {name} has rows 0 to {table.shape[1] - 1}")
 
     def variant(self, call: NormCall) -> tuple:
-        return call.x.shape[2], call.rms, call.normalize, call.silu
+        flags = {"rms": call.rms, "unnormalized": not (call.normalize and call.normed), "silu": call.silu}
+        flags["to-fp8"] = call.out_scales is not None
+        return call.x.shape[2], *(name for name, value in flags.items() if value)
+
+    def sample_kind(self, call: NormCall) -> tuple:
+        return tuple(table is not None and table.shape[1] > 1 for table in (call.gate, call.scale, call.shift))
 
     def sample(self, call: NormCall, draw: Sampler) -> NormCall:
         batch, tokens, rows = 2, 6, 3
@@ -231,9 +236,10 @@ class NormOp(Op):
         residual, *outs = (
             draw(t, batch, tokens) for t in (call.residual, call.out, call.residual_out, call.out_scales)
         )
-        gate, scale, shift = (draw(table, batch, rows) for table in (call.gate, call.scale, call.shift))
+        tables = zip((call.gate, call.scale, call.shift), self.sample_kind(call), strict=True)
+        gate, scale, shift = (draw(table, batch, rows if several else 1) for table, several in tables)
         weight, bias, index = draw(call.weight), draw(call.bias), draw(call.row_index, batch, tokens, below=rows)
         return NormCall._make((x, residual, gate, scale, shift, weight, bias, index, *outs, 1e-2, *call[12:]))
 
 
-NORM = NormOp(cpu=cpu_backend("norm_modulate"), **gpu_backends("norm_modulate"), triton=triton_backend("norm_modulate"))
+NORM = NormOp(cpu=cpu_backend("norm_modulate"), **gpu_backends("norm_modulate"), **triton_backends("norm_modulate"))

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..errors import BackendError, DitfuseWarning
+from ..errors import BackendError, DitfuseWarning, FaultyBackendError
+from . import _cards, _tables
 from ._arguments import check_tensor, shape_error
-from ._backends import KERNEL_BACKENDS, Backend, Call, backend_order, check_name, default_backend
+from ._backends import KERNEL_BACKENDS, Backend, Call, Make, backend_order, check_name, default_backend
 from ._buffers import empty
-from ._layout import check_outputs, conform
+from ._layout import check_outputs, conform, finished
 from ._plans import Plan, can_plan, is_plain, is_watched, plan_key
 from ._trial import Sampler, layout_class, run_trial
 
@@ -62,25 +63,61 @@ class Op(abc.ABC):
     def sample(self, call: Call, draw: Sampler) -> Call:
         """A small random call of the same variant."""
 
+    def sample_kind(self, call: Call) -> tuple:
+        """What else `sample` takes over from the call, because a backend's way may depend on it."""
+        return ()
+
+    def lengths(self, call: Call) -> tuple[int, ...]:
+        """What, besides the form, decides which backend is fastest."""
+        return (call[0].shape[0] * call[0].shape[1],)
+
+    def form(self, call: Call) -> str:
+        """What the calls have in common that one entry of a tuning table serves."""
+        inputs = [(name, value) for name, value in zip(call._fields, call, strict=True) if name not in self.outputs]
+        dtypes = [f"{name}:{str(value.dtype)[6:]}" for name, value in inputs if isinstance(value, Tensor)]
+        return " ".join((self.name, *dtypes, *map(str, self.variant(call))))
+
     def check_values(self, call: Call) -> None:  # noqa: B027
         """Check index tensors. Called on the CPU only, where reading them stalls nothing."""
 
-    def __call__(self, call: Call, backend: str | None) -> list[Tensor]:
-        """Fill the call's outputs, allocating those that it lacks, and return the ones that it makes."""
+    def fixed_order(self, call: Call) -> list[str]:
+        """What automatic mode tries for a checked call without a tuning table, before the reference."""
+        names = [name for name in backend_order(self.name, call[0].device) if name in self.backends]
+        return sorted(names, key=lambda name: self.backends[name].outpaced(call))
+
+    def order(self, call: Call) -> list[str]:
+        names, device = self.fixed_order(call), call[0].device
+        if _tables.tables_for(device) and (race := _tables.race_for(device, self.form(call), self.lengths(call))):
+            winner = [race.winner] if race.winner in self.exact_backends() else []
+            return [name for name in dict.fromkeys(winner + names) if name not in race.struck]
+        return names
+
+    def exact_backends(self) -> list[str]:
+        return [name for name, backend in self.backends.items() if not backend.lossy]
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
+    def __call__(self, call: Call, backend: str | None, spare: bool = False) -> list[Tensor]:
+        """Fill the call's outputs, allocating those that it lacks, and return the ones that it makes.
+
+        With `spare`, its outputs are only on offer: a backend that allocates its own results returns those.
+        """
         if torch.compiler.is_compiling() or is_watched():
-            return self._unplanned(call, backend, None)
+            return self._unplanned(call, backend, spare, None)
         try:
-            plans = self._plans.get(key := plan_key(call, self._tensors, backend), ())
+            plans = self._plans.get(key := plan_key(call, self._tensors, backend, spare), ())
         except (AttributeError, TypeError):  # Not a tensor, or not hashable: the checks will name it.
             key, plans = None, ()
         for plan in plans:
             if results := plan.run(call):
                 return results
-        return self._unplanned(call, backend, key)
+        return self._unplanned(call, backend, spare, key)
 
-    def _unplanned(self, original: Call, backend: str | None, key: tuple | None) -> list[Tensor]:
+    def _unplanned(self, original: Call, backend: str | None, spare: bool, key: tuple | None) -> list[Tensor]:
         call, results = self.checked(original)
-        check_name(backend or "auto", self.backend_names)
+        if not isinstance(backend, str) or backend not in self.backends:
+            check_name(backend or "auto", self.backend_names)
         device = call[0].device
         given = [getattr(call, name) for name in self.outputs]
         for out, result in zip(given, results, strict=True):
@@ -99,16 +136,31 @@ class Op(abc.ABC):
             if result is not None
         }
         arguments = [outs.get(name, value) for name, value in zip(call._fields, call, strict=True)]
-        if key is None or not is_plain(call, self._tensors):
-            self._registered(*arguments, backend)
-        elif (used := self._run(call := self.call_type(*arguments), backend)) and can_plan(self, original, call, used):
-            if len(self._plans) >= _MAX_KEYS:
-                self._plans.clear()
-            self._plans[key] = (Plan(self, original, call, used), *self._plans.get(key, ()))[:_MAX_PLANS_PER_KEY]
+        if key is not None and is_plain(call, self._tensors):
+            placed = not spare and any(out is not None for out in given)
+            return self._run_and_plan(original, self.call_type(*arguments), backend, key, placed, spare)
+        self._registered(*arguments, backend)
         if staged:
             wanted = dict(zip(self.outputs, given, strict=True))
             return [made if wanted[name] is None else wanted[name].copy_(made) for name, made in outs.items()]
         return list(outs.values())
+
+    def _run_and_plan(
+        self, original: Call, call: Call, backend: str | None, key: tuple, placed: bool, spare: bool
+    ) -> list[Tensor]:
+        name, conformed, staged = self._choose(call, backend)
+        make: Make | None = None
+        if not placed and name != "torch" and (library := self.backends[name].maker(conformed)):
+            make = finished(library, contiguous=not spare)
+            results = [result for result in make(conformed) if result is not None]
+        else:
+            results = self._fill(call, name, conformed, staged)
+        if name != "torch" and conformed is call and can_plan(self, original, call, name):
+            if len(self._plans) >= _MAX_KEYS:
+                self._plans.clear()
+            plan = Plan(self, original, call, name, make)
+            self._plans[key] = (plan, *self._plans.get(key, ()))[:_MAX_PLANS_PER_KEY]
+        return results
 
     def _differentiable(self, call: Call, given: list[Tensor | None]) -> list[Tensor]:
         if any(out is not None for out in given):
@@ -118,52 +170,54 @@ class Op(abc.ABC):
         return [result if out is None else out.copy_(result) for out, result in pairs if result is not None]
 
     def _execute(self, *arguments: Any) -> None:
-        self._run(self.call_type(*arguments[:-1]), arguments[-1])
+        call = self.call_type(*arguments[:-1])
+        self._fill(call, *self._choose(call, arguments[-1]))
 
-    def _run(self, call: Call, backend: str | None) -> str | None:
-        """Returns the backend's name if a kernel took the tensors just as they are."""
+    def _outs(self, call: Call) -> list[Tensor]:
+        return [out for name in self.outputs if (out := getattr(call, name)) is not None]
+
+    def _choose(self, call: Call, backend: str | None) -> tuple[str, Call, dict[str, Tensor]]:
+        """The backend that will run the call, the call as it can take it, and the outputs to copy back from there."""
         requested = backend or default_backend(self.name)
-        outs = [out for name in self.outputs if (out := getattr(call, name)) is not None]
-        check_outputs(outs)
+        check_outputs(self._outs(call))
         if call[0].is_cpu:
             self.check_values(call)
+        if requested == "torch" or any(isinstance(value, Tensor) and value.numel() == 0 for value in call):
+            return "torch", call, {}
+        for name in self.order(call) if requested == "auto" else (requested,):
+            refusal, fault = self.refusal(name, call), None
+            if not refusal:
+                conformed, staged = conform(call, self.outputs)
+                if self.is_tried(name, call):
+                    fault = self._trial_fault(name, conformed, warn=requested == "auto")
+                if not fault:
+                    return name, conformed, staged
+            if requested != "auto":
+                kind = FaultyBackendError if fault else BackendError
+                raise kind(f"the {name} backend cannot run {self.name}: {refusal or fault}")
+        return "torch", call, {}
+
+    def _fill(self, call: Call, backend: str, conformed: Call, staged: dict[str, Tensor]) -> list[Tensor]:
         # Kernels write through pointers, which autograd cannot see.
-        torch.autograd.graph.increment_version(outs)
+        torch.autograd.graph.increment_version(outs := self._outs(call))
+        if backend == "torch":
+            results = zip(self.outputs, self.reference(call), strict=True)
+            staged = {name: result for name, result in results if result is not None}
+        else:
+            self.backends[backend].run(conformed)
+        for name, result in staged.items():
+            getattr(call, name).copy_(result)
+        return outs
 
-        if not any(isinstance(value, Tensor) and value.numel() == 0 for value in call):
-            for name in backend_order(self.name, call[0].device) if requested == "auto" else (requested,):
-                if name == "torch":
-                    break
-                outcome = self._try_backend(name, call, automatic=requested == "auto")
-                if not isinstance(outcome, str):
-                    return name if outcome is call else None
-                if requested != "auto":
-                    raise BackendError(f"the {name} backend cannot run {self.name}: {outcome}")
-        for name, result in zip(self.outputs, self.reference(call), strict=True):
-            if result is not None:
-                getattr(call, name).copy_(result)
-        return None
+    def refusal(self, name: str, call: Call) -> str | None:
+        return self.backends[name].refusal(call) if name in self.backends else "this installation has no such kernels"
 
-    def _try_backend(self, name: str, call: Call, automatic: bool) -> Call | str:
-        """Run the call on one backend and return it as the kernel took it, or return why that cannot be done."""
-        backend = self.backends.get(name)
-        if backend is None:
-            return "this installation has no such kernels"
-        if refusal := backend.refusal(call):
-            return refusal
-        if automatic and backend.outpaced(call):
-            return "the next one is faster"
-        conformed, staged = conform(call, self.outputs)
-        if backend.needs_trial and (fault := self._trial_fault(name, conformed, warn=automatic)):
-            return fault
-        backend.run(conformed)
-        for output, result in staged.items():
-            getattr(call, output).copy_(result)
-        return conformed
+    def is_tried(self, name: str, call: Call) -> bool:
+        return self.backends[name].needs_trial or _cards.card_of(call[0].device) is not None
 
     def _trial_fault(self, name: str, call: Call, warn: bool) -> str | None:
         device = call[0].device
-        key = (name, device, self.variant(call), *map(layout_class, call))
+        key = (name, device, self.variant(call), self.sample_kind(call), *map(layout_class, call))
         if key not in self._verdicts:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _buffers
-from ._backends import Call, scoped_backends
+from ._backends import Call, Make, scoped_backends
 from ._layout import overlap_range
 from ._native import Compiled, as_fields
 
@@ -41,18 +41,20 @@ def is_plain(call: Call, tensors: int) -> bool:
     return all(t is None or (type(t) in _PLAIN and not t.is_neg()) for t in call[:tensors])
 
 
-def plan_key(call: Call, tensors: int, backend: str | None) -> tuple:
+def plan_key(call: Call, tensors: int, backend: str | None, spare: bool) -> tuple:
     """What a plan depends on, besides its tensors' layouts. The shape is here to keep lists of plans short."""
-    return call[0].shape, call[tensors:], backend, scoped_backends.get(), _environment(_BACKEND), _environment(_ISA)
+    scope = scoped_backends.get()
+    return call[0].shape, call[tensors:], backend, spare, scope, _environment(_BACKEND), _environment(_ISA)
 
 
 class Plan:
     """How to repeat one call on other tensors of the same layouts. `run` is written for speed."""
 
-    def __init__(self, op: "Op", given: Call, ran: Call, backend: str) -> None:
-        """`given` is the call as the caller made it, and `ran` as the backend took it."""
+    def __init__(self, op: "Op", given: Call, ran: Call, backend: str, make: Make | None) -> None:
+        """`given` is the call as the caller made it, and `ran` as the backend took it. `make` leaves outputs alone."""
         self._backends, self._name, self._backend = op.backends, backend, op.backends[backend]
-        run, self._call_type = self._backend.run, type(ran)
+        run, self._call_type, self._make = self._backend.run, type(ran), make
+        self._run = self._backend.repeater(ran) if self._backend.repeater else run
         self._launch = run.bind(ran[0].device) if isinstance(run, Compiled) else None
         self._blank = [None if isinstance(value, Tensor) else value for value in ran]
         # What a compiled module is told of each tensor, after its address.
@@ -108,6 +110,8 @@ class Plan:
         ):
             return None
 
+        if self._make:
+            return [result for result in self._make(self._call_type(*self._values(call))) if result is not None]
         results = []
         for i, allocate, like, layout in self._outputs:
             if (out := call[i]) is None:
@@ -128,15 +132,19 @@ class Plan:
             bits |= fields[i][0]
         return bits % 16 == 0
 
-    def _run_on_tensors(self, call: Call, results: list[Tensor]) -> None:
+    def _values(self, call: Call) -> list[Any]:
         values = self._blank.copy()
         for i in self._slots:
             values[i] = call[i]
         for i, shape in self._views:
             values[i] = call[i].view(*shape)
+        return values
+
+    def _run_on_tensors(self, call: Call, results: list[Tensor]) -> None:
+        values = self._values(call)
         for output, out in zip(self._outputs, results, strict=True):
             values[output[0]] = out
-        self._backend.run(self._call_type(*values))
+        self._run(self._call_type(*values))
 
 
 def _guard(tensor: Tensor) -> Callable[[Any], bool]:
@@ -168,7 +176,7 @@ def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int
 
 
 def _minds_alignment(op: "Op", call: Call, backend: str) -> bool:
-    return op.backends[backend].needs_trial or not call[0].is_cpu
+    return op.is_tried(backend, call) or not call[0].is_cpu
 
 
 def can_plan(op: "Op", given: Call, ran: Call, backend: str) -> bool:

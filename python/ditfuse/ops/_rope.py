@@ -21,7 +21,7 @@ from ._gpu import gpu_backends
 from ._native import cpu_backend
 from ._op import Op, Results
 from ._trial import Sampler
-from ._triton import triton_backend
+from ._triton import triton_backends
 
 
 def qk_norm_rope(
@@ -155,8 +155,9 @@ class RopeOp(Op):
         return _norm_and_rotate(call.q, call.q_weight, call), k
 
     def variant(self, call: RopeCall) -> tuple:
-        widths = [None if t is None else t.shape[2:] for t in (call.q, call.k, call.cos)]
-        return *widths, *[None if w is None else w.shape for w in (call.q_weight, call.k_weight)], call.interleaved
+        shapes = [t.shape[2:] for t in (call.q, call.k, call.cos) if t is not None]
+        shapes += [weight.shape for weight in (call.q_weight, call.k_weight) if weight is not None]
+        return *("x".join(map(str, shape)) for shape in shapes), "pairs" if call.interleaved else "halves"
 
     def sample(self, call: RopeCall, draw: Sampler) -> RopeCall:
         batch, tokens = 2, 3
@@ -165,4 +166,4 @@ class RopeOp(Op):
         return RopeCall(q, k, *weights, cos, sin, q_out, k_out, 1e-2, call.interleaved)
 
 
-ROPE = RopeOp(cpu=cpu_backend("qk_norm_rope"), **gpu_backends("qk_norm_rope"), triton=triton_backend("qk_norm_rope"))
+ROPE = RopeOp(cpu=cpu_backend("qk_norm_rope"), **gpu_backends("qk_norm_rope"), **triton_backends("qk_norm_rope"))

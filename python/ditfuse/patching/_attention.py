@@ -113,9 +113,10 @@ def attend(processor: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
     # SageAttention is often installed by replacing this function, and skip-layer guidance intercepts it with a mode.
     replaced = nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
     if native and not replaced and not torch.overrides.has_torch_function((q,)) and k.shape[0] == q.shape[0]:
-        bias = None if mask is None or mask.ndim != 4 else _key_bias(mask, k.shape[0], k.shape[1])
+        bias = None if mask is None or mask.ndim != 4 else _key_bias(mask, k.shape[0], k.shape[1], q.dtype)
         if mask is None or bias is not None:
-            return ops.attention(q, k, v, key_bias=bias, out=q if may_overwrite() and not keep_q else None).flatten(2)
+            out = q if may_overwrite() and not keep_q else None
+            return ops.attention(q, k, v, key_bias=bias, out=out, spare=True).flatten(2)
     return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=chosen).flatten(2).to(q.dtype)
 
 

@@ -93,7 +93,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None = None, keep
     if lengths is not None and lengths.is_cpu and not torch.compiler.is_compiling() and lengths.min() >= k.shape[1]:
         lengths = None
     lengths = None if lengths is None else lengths.to(q.device)
-    return ops.attention(q, k, v, kv_lens=lengths, out=q if may_overwrite() and not keep_q else None).flatten(2)
+    out = q if may_overwrite() and not keep_q else None
+    return ops.attention(q, k, v, kv_lens=lengths, out=out, spare=True).flatten(2)
 
 
 def _self_attention(masks_padding: bool) -> Recipe:

@@ -63,10 +63,6 @@ def timed(timings: dict[str, float], stage: str, device: torch.device | None = N
     timings[stage] = timings.get(stage, 0.0) + time.perf_counter() - started
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
-
-
 def check_frames_fit(needed: int) -> None:
     if needed > (memory := psutil.virtual_memory().total):
         raise InputError(

@@ -1,5 +1,6 @@
 """Replays a step as a CUDA graph, for a model that the GPU finishes faster than Python can launch it."""
 
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -16,6 +17,12 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
 def capture(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """What repeats the work's kernels on the same memory, and returns the same tensor each time."""
     graph = torch.cuda.CUDAGraph()
@@ -23,7 +30,7 @@ def capture(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     with (
         torch.cuda.device(device),
         torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
     ):
         result = work()
 

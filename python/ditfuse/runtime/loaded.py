@@ -2,13 +2,15 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import ops
-from ..errors import InputError, RunError, first_line
+from ..errors import DitfuseWarning, InputError, RunError, first_line, is_out_of_memory
+from ..ops import _cards
 from . import approximations, devices, loras, memory
 from .component import Component
 from .family import Family
@@ -67,8 +69,14 @@ class LoadedFamily(Family):
             shards = parallel.shard_layout(engine, self.degrees.world)
             self.ranks = MeshRanks(self.degrees, shards, self.device, engine.dist_timeout)
         # A backend that was named but cannot run here should say so now.
-        probe = torch.ones(1, 1, 1, 64, dtype=self.dit.dtype, device=self.device)
+        probe = torch.ones(1, 128, 2, 128, dtype=self.dit.dtype, device=self.device)
         ops.attention(*ops.qk_norm(probe, probe, None, None), probe)
+        card = _cards.card_of(self.device)
+        if card and not card.has_bf16 and self.dit.dtype == torch.bfloat16:
+            advice = "use --dit-precision fp16" if self.fp16_works else f"{self.model_id} overflows fp16"
+            warnings.warn(
+                f"the {card.name} has no bf16 instructions, so bf16 is slow on it; {advice}", DitfuseWarning, 2
+            )
         self._place(request, announce)
 
     def _place(self, request: Request | None, announce: Callable[[str], None]) -> None:
@@ -165,7 +173,7 @@ class LoadedFamily(Family):
                 with exact, backends, _many_shapes() if self.engine.enable_torch_compile else contextlib.nullcontext():
                     yield
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, RunError) or not devices.is_out_of_memory(error):
+            if isinstance(error, RunError) or not is_out_of_memory(error):
                 raise
             activity = {"text_encoder": "encoding text", "image_encoder": "encoding the image"}.get(activity, activity)
             hint = "try a smaller size, or a lower --max-memory so that more is offloaded"

@@ -113,6 +113,7 @@ class ModelOptions:
             "triton",
             "cpu",
             "torch",
+            "hopper",
             "sdpa",
             "cudnn",
             "flash",
@@ -123,10 +124,10 @@ class ModelOptions:
             fa="flash",
             sage_attn="sage",
         ),
-        "for attention alone: those, or sdpa, cudnn, flash, aiter, or sage (lossy)",
+        "for attention alone: those, or hopper, sdpa, cudnn, flash, aiter, or sage (lossy)",
     )
     enable_torch_compile: bool = option(boolean, "torch.compile what each block does round its attention", False)
-    enable_breakable_cuda_graph: bool | None = option(boolean, "replay steps as a CUDA graph (default: small models)")
+    enable_breakable_cuda_graph: bool | None = option(boolean, "replay steps as a CUDA graph (default false)")
 
 
 @dataclass(frozen=True, kw_only=True)

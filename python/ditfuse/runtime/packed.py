@@ -51,8 +51,8 @@ class PackedWeight(Weight):
 class PackedLinear(Linear):
     packed: PackedWeight
 
-    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
-        return ops.linear(input, self.packed.widened(self.weight), self.bias, out=out)
+    def operand(self) -> Tensor:
+        return self.packed.widened(self.weight.view(torch.uint8))
 
 
 @dataclass(eq=False)
@@ -85,11 +85,6 @@ def _as_fp8(raw: Tensor, shape: Sequence[int], dtype: torch.dtype) -> ops.Fp8:
 
 class Fp8Linear(Linear):
     stands_for: torch.dtype
-    multiplies_fp8: bool
 
-    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None) -> Tensor:
-        weight = _as_fp8(self.weight, (self.out_features, self.in_features), self.stands_for)
-        return ops.linear(input, weight, self.bias, out=out)
-
-    def fp8_input(self, like: Tensor) -> ops.Fp8 | None:
-        return ops.Fp8.empty_like(like) if self.multiplies_fp8 else None
+    def operand(self) -> ops.Fp8:
+        return _as_fp8(self.weight.view(torch.uint8), (self.out_features, self.in_features), self.stands_for)

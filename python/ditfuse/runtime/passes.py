@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..errors import DitfuseWarning
 from ..models.shortcuts import NO_SHORTCUTS, Layer, Shortcuts, Time
-from ..models.tokens import Grid, Tokens
+from ..models.tokens import Grid, Tokens, dense_attention
 from . import graphs
 from .component import Component
 from .denoise import Predictor
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
 Pass = Callable[[list[Any], Tensor, Tensor, Shortcuts], Tensor]
 # Every step's modulation is held at once up to this many. For Qwen-Image, that is 0.4 GiB.
 MOST_TABLED_STEPS = 100
-# A block of fewer FLOP than this takes a large GPU less time than its launches take Python. An estimate.
-LAUNCH_BOUND_FLOP, FEWEST_REPLAYED_STEPS = 2e11, 8
 
 
 class Passes:
@@ -54,7 +51,7 @@ class Passes:
         if options.sparse_attention and grid:
             sparse = SparseAttention(tokens, options.sparse_attention, options.sparsity or 0, self._family.device)
             dense = self._schedule[: options.dense_steps]
-            tokens.attend = lambda *qkv, out: (ops.attention if self._timestep in dense else sparse)(*qkv, out=out)
+            tokens.attend = lambda *tensors: (dense_attention if self._timestep in dense else sparse)(*tensors)
         return tokens
 
     def predictor(self, positive: Pass, negative: Pass | None, combine: Combine, until: float = 0) -> Predictor:
@@ -99,15 +96,12 @@ class Passes:
         return predict
 
     def _replays(self) -> bool:
-        family, options, wanted = self._family, self._options, self._family.engine.enable_breakable_cuda_graph
-        if wanted is False or not graphs.can_capture(family.device):
+        if not self._family.engine.enable_breakable_cuda_graph or not graphs.can_capture(self._family.device):
             return False
-        if obstacle := family.graph_obstacle(options):
-            if wanted:  # What only the weights show was not known when the request was checked.
-                warnings.warn(f"CUDA graphs are not used, since they cannot go with {obstacle}", DitfuseWarning, 2)
-            return False
-        flop = 24 * family.token_count(options) * family.dit.outline.width**2
-        return wanted or (flop < LAUNCH_BOUND_FLOP and len(self._schedule) >= FEWEST_REPLAYED_STEPS)
+        # What only the weights show was not known when the request was checked.
+        if obstacle := self._family.graph_obstacle(self._options):
+            warnings.warn(f"CUDA graphs are not used, since they cannot go with {obstacle}", DitfuseWarning, 2)
+        return not obstacle
 
 
 class _Branch(Shortcuts):

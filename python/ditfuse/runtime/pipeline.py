@@ -13,7 +13,7 @@ from .. import ops
 from .._version import __version__
 from ..errors import DitfuseWarning, InputError
 from ..io import media
-from . import approximations, devices, graphs
+from . import approximations, costs, devices, graphs
 from .denoise import StepCallback
 from .loaded import LoadedFamily
 from .options import EngineOptions, SamplingOptions, label, parse_value, updated
@@ -80,6 +80,8 @@ class Pipeline(LoadedFamily):
         self.scheduler(options)
         if given.get("negative_prompt") and not self.is_guided(options):
             warnings.warn("the negative prompt has no effect while classifier-free guidance is off", DitfuseWarning, 2)
+        sage, width = self.engine.attention_backend == "sage", self.dit.outline.width
+        costs.warn_of_slow_approximations(options, sage, width, self.token_count(options), self.dit.dtype, self.device)
         return Request(checked, options, picture)
 
     def _check_shortcuts(self, options: SamplingOptions) -> None:

@@ -1,6 +1,7 @@
 """Moves weights between the checkpoint, host memory and the device, from outside the modules that use them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -104,7 +105,9 @@ class Streamer:
         self._last: Unit | None = None
         self._slots = [_Slot(max(unit.nbytes for unit in units), device) for _ in range(2)]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._fetcher = ThreadPoolExecutor(1, "ditfuse-prefetch")
+        # A new thread starts on GPU 0, and would open a context there.
+        select = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+        self._fetcher = ThreadPoolExecutor(1, "ditfuse-prefetch", select)
         self._hooks = []
         for block, unit in blocks:
             self._hooks += [

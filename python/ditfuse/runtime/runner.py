@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import ops
-from ..errors import DecodingError, DitfuseWarning, InputError, first_line
+from ..errors import DecodingError, DitfuseWarning, InputError, first_line, is_out_of_memory
 from . import devices
 from .decoding import Decoder
 from .denoise import FiniteWatch, StepCallback
@@ -150,7 +150,7 @@ class Runner:
                     yield pixels
                 return
             except (RuntimeError, MemoryError) as error:
-                if not devices.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 reason = first_line(error)  # Leaving the handler frees what its traceback held.
         raise DecodingError(f"out of memory while decoding ({reason})", sampled.latents.cpu(), settings, *sound)

@@ -28,7 +28,7 @@ def tile_order(places: Tensor, size: int) -> Tensor:
 
 def block_size(tokens: int) -> int:
     """What the kernels are fastest with, unless that leaves too few blocks to choose from."""
-    if ops.default_backend("attention") in ("cuda", "hip"):
+    if ops.default_backend("attention") in ("cuda", "hip", "hopper"):
         return 128
     return next((size for size in (128, 64, 32) if tokens >= 16 * size), 16)
 
@@ -72,8 +72,9 @@ class SparseAttention:
         tiles.scatter_(-1, scores.topk(self._kept).indices, True)
         return mask
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, out: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None = None) -> Tensor:
         q, k, v = (t.index_select(1, self._order) for t in (q, k, v))
         mask = self._mask(self._pooled(q) @ self._pooled(k).mT) if self._window is None else self._window
-        ops.attention(q, k, v, block_mask=mask, block_size=self._size, out=q)
-        return out.copy_(q.index_select(1, self._back))
+        ordered = ops.attention(q, k, v, block_mask=mask, block_size=self._size, out=q, spare=True)
+        del k, v
+        return ordered.index_select(1, self._back)

@@ -10,6 +10,7 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
+#define DITFUSE_ATTENTION_BOUNDS(threads)
 #define __shared__ static
 #define __syncthreads emulator::block_barrier
 #define DITFUSE_DEVICE static inline
@@ -28,21 +29,26 @@ inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 using cudaError_t = int;
-struct cudaFuncAttributes {};
+constexpr int cudaErrorNotSupported = 801;
+struct cudaFuncAttributes {
+  int maxThreadsPerBlock = 1024;
+};
+inline const char* last_fault;
 inline int cudaSetDevice(int) { return 0; }
 inline int cudaGetLastError() { return 0; }
 inline int cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return 0; }
-inline const char* cudaGetErrorString(int) { return "invalid launch, or threads diverged at a barrier or shuffle"; }
+inline const char* cudaGetErrorString(int) { return last_fault; }
 
 namespace ditfuse::gpu {
 
 constexpr int kWaveSize = emulator::kWave;
-constexpr const char* kPlatform = kWaveSize == 64 ? "hip" : "cuda";
+constexpr bool kIsAmd = kWaveSize == 64;
 using emulator::dynamic_shared;
 
 template <class Params>
-int launch(void (*kernel)(Params), unsigned blocks, unsigned threads, int shared_bytes, void*, const Params& params) {
-  return !emulator::run_grid(blocks, threads, shared_bytes, [&] { kernel(params); });
+int launch(void (*kernel)(Params), dim3 blocks, dim3 threads, int shared_bytes, void*, const Params& params) {
+  last_fault = emulator::run_grid(blocks, threads, shared_bytes, [&] { kernel(params); });
+  return last_fault != nullptr;
 }
 
 inline bool has_matrix_cores(const cudaFuncAttributes&, int) { return true; }
@@ -50,9 +56,12 @@ inline bool has_matrix_cores(const cudaFuncAttributes&, int) { return true; }
 inline float shuffle(float value, int lane) {
   return bit_cast<float>(emulator::exchange({{bit_cast<uint32_t>(value)}})[lane & (kWaveSize - 1)].words[0]);
 }
-inline float shuffle_xor(float value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
+inline float shuffle_xor(float value, int mask) { return shuffle(value, emulator::thread() ^ mask); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_inverse(float x) { return 1 / x; }
+inline void keep_work_above() {}
+inline float fast_rsqrt(float x) { return rsqrtf(x); }
+inline uint32_t pack_fp8(float a, float b, float c, float d) { return narrow_four(a, b, c, d); }
 inline float to_float(Half x) { return widen(x); }
 
 template <class T>
@@ -82,11 +91,16 @@ void multiply_fragments(float* d, const emulator::Message& mine, PlaceA place_a,
 
 #ifdef DITFUSE_MFMA
 
-inline void copy_async(char* shared, const char* global, bool valid) {
-  emulator::start_copy(shared, global, valid);
-  emulator::finish_copies();
+using Copy = uint4;
+inline Copy start_copy(char*, const char* global, bool valid) {
+  return valid ? *reinterpret_cast<const uint4*>(global) : uint4{};
 }
+inline void finish_copy(char* shared, Copy copy) { *reinterpret_cast<uint4*>(shared) = copy; }
 inline void wait_for_copies() {}
+
+inline uint32_t join_halves(uint32_t low, uint32_t high, bool last) {
+  return last ? low >> 16 | (high & 0xffff0000u) : (low & 0xffffu) | high << 16;
+}
 
 template <class T>
 void mfma_16x16x16(float (&d)[4], const uint32_t (&a)[2], const uint32_t (&b)[2], T) {
@@ -95,11 +109,16 @@ void mfma_16x16x16(float (&d)[4], const uint32_t (&a)[2], const uint32_t (&b)[2]
 
 #else
 
-inline void copy_async(char* shared, const char* global, bool valid) { emulator::start_copy(shared, global, valid); }
+struct Copy {};
+inline Copy start_copy(char* shared, const char* global, bool valid) {
+  emulator::start_copy(shared, global, valid);
+  return {};
+}
+inline void finish_copy(char*, Copy) {}
 inline void wait_for_copies() { emulator::finish_copies(); }
 
 inline void load_matrices(uint32_t (&r)[4], const char* row, bool transposed) {
-  if (reinterpret_cast<uintptr_t>(row) % 16) __builtin_trap();
+  if (reinterpret_cast<uintptr_t>(row) % 16) emulator::fail("a misaligned ldmatrix");
   const emulator::Message* all = emulator::exchange({{}, row});
   uint16_t elements[8];
   for (int i = 0; i < 8; ++i) {

@@ -59,13 +59,13 @@ class SharedTokens(Tokens):
         parts = all_gathered(torch.nn.functional.pad(share, (0, 0, 0, counts[0] - share.shape[1])), self.everyone)
         return torch.cat([part[:, :count] for part, count in zip(parts, counts, strict=True)], 1)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None = None) -> Tensor:
         if self.ulysses.size == 1:
-            return out.copy_(self._around_the_ring(q, k, v))
-        q, k, v = self.to_heads(q, k, v)
-        if q.shape[2]:  # With more ranks than heads, some have none.
-            q = self._around_the_ring(q, k, v) if self.ring.size > 1 else self.attend(q, k, v, out=q)
-        return self.to_tokens(q, out)
+            return self._around_the_ring(q, k, v).to(q.dtype)
+        heads, k, v = self.to_heads(q, k, v)
+        if heads.shape[2]:  # With more ranks than heads, some have none.
+            heads = self._around_the_ring(heads, k, v) if self.ring.size > 1 else self.attend(heads, k, v, heads)
+        return self.to_tokens(heads, q)
 
     def attended_by(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         outputs, lses = (all_gathered(part, self.everyone) for part in ops.attention(q, k, v, return_lse=True))
@@ -88,7 +88,8 @@ class SharedTokens(Tokens):
         received = self._exchange(send, outgoing, [(theirs, *each) for theirs in self._ulysses_tokens])[0]
         return received.view(sum(self._ulysses_tokens), *each).transpose(0, 1).unbind(2)
 
-    def to_tokens(self, x: Tensor, out: Tensor) -> Tensor:
+    def to_tokens(self, x: Tensor, like: Tensor) -> Tensor:
+        out = ops.empty(like.shape, like.dtype, like.device)
         (batch, tokens, heads, width), ours = out.shape, x.shape[2]
         split, outgoing = shares(heads, self.ulysses.size), [(n, batch, ours, width) for n in self._ulysses_tokens]
         send = x.transpose(0, 1).to(out.dtype).contiguous().view(-1)

@@ -15,10 +15,19 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(module, "shards")
 
 
+def _hold_bytes_as_floats(blocks: Iterable[nn.Module]) -> None:
+    """torch 2.11's FSDP wraps every weight as one that needs a gradient, which bytes cannot. It only copies them."""
+    for layer in (layer for block in blocks for layer in block.modules()):
+        for name, weight in layer.named_parameters(recurse=False):
+            if weight.dtype == torch.uint8:
+                layer.register_parameter(name, nn.Parameter(weight.view(torch.float32), requires_grad=False))
+
+
 def shard(module: Any, blocks: Sequence[tuple[nn.Module, Unit]], mesh: Any, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     if not is_sharded(module):
+        _hold_bytes_as_floats(block for block, _ in blocks)
         rest = set(module.parameters()).difference(*(block.parameters() for block, _ in blocks))
         sharded = [fully_shard(block, mesh=mesh, reshard_after_forward=True) for block, _ in blocks]
         # The root holds nothing, but gives the blocks one set of streams, so each can fetch the next.
@@ -40,6 +49,7 @@ def read(module: nn.Module, weights: Iterable[Weight], device: torch.device) -> 
         spread: Any = module.get_parameter(weight.names[0])
         whole, mesh = weight.view(buffer_of(weight.nbytes, device)), spread.device_mesh
         weight.read_into(whole, device)
+        whole = whole.view(spread.dtype)
         local, rows = spread.to_local(), -(-len(whole) // mesh.size(-1))
         local.copy_(whole[rows * mesh.get_local_rank(mesh.ndim - 1) :][: len(local)])
 

@@ -1,0 +1,46 @@
+"""Writing a row as fp8 with a scale."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from .common import strided
+from .launching import Derived, current_architecture
+
+
+@triton.jit
+def largest_magnitude(y: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
+    """As bits, which are ordered as the magnitudes are, with NaN the largest."""
+    return tl.max(tl.where(columns < WIDTH, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0))
+
+
+@triton.jit
+def fp8_scale_for(largest: tensor) -> tensor:
+    scale = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 448), 1e-30)
+    return tl.where(largest >= 0x7F800000, float("nan"), scale)
+
+
+@triton.jit
+def write_row(out: tensor, y: tensor, fp8_scale: tensor, columns: tensor, WIDTH: tl.constexpr) -> None:
+    if fp8_scale is not None:
+        y *= 1 / fp8_scale
+        if out.dtype.element_ty == tl.uint8:  # In integers, as in csrc/common/float16.h.
+            exponent = tl.maximum(tl.abs(y).to(tl.int32, bitcast=True) >> 23, 121)
+            magic = (exponent + 20) << 23
+            steps = (tl.abs(y) + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
+            sign = y.to(tl.int32, bitcast=True) >> 24 & 0x80
+            y = tl.where(y == y, sign | (((exponent - 121) << 3) + steps), 0x7F)
+    tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
+
+
+def strided_output(out: Tensor | None, unit: int) -> tuple[Any, ...]:
+    """Like `strided`. On a GPU with no instruction for it, fp8 is handed over as bytes."""
+    architecture = current_architecture() or ""
+    in_hardware = architecture.startswith("sm_") and int(architecture[3:]) >= 89
+    if out is None or out.dtype != torch.float8_e4m3fn or in_hardware:
+        return strided(out, 2, unit)
+    return Derived(lambda values: [values.view(torch.uint8)], out), *strided(out, 2, unit)[1:]
