@@ -1,6 +1,8 @@
 """Times Wan 1.3B and Z-Image Turbo at full size on random weights, and masked attention. Needs no diffusers.
 
-python tools/full_steps.py --output steps.json [--rehearse]
+python tools/full_steps.py --output steps.json [wan] [z-image] [attention] [--alone] [--hopper] [--rehearse]
+
+Each model's step is checked and timed against the `torch` backend with SDPA, which is what plain PyTorch would run.
 """
 
 import argparse
@@ -11,30 +13,41 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ditfuse import ops
+from ditfuse.errors import BackendError, FaultyBackendError
 from ditfuse.models.wan import WanConfig, WanDiT, WanText
 from ditfuse.models.z_image import Caption, ZImageConfig, ZImageDiT
+from ditfuse.runtime.approximations import SPARSITY
 from ditfuse.runtime.graphs import Replayed, can_capture
 from ditfuse.runtime.sparse import SparseAttention
 
-# what was timed, its seconds, and the goal on an H100
-Figure = tuple[str, float, str]
+# Two roundings of the same model in bf16 end about this far apart.
+MAX_DISTANCE = 0.05
 
 
-def seconds(work: Callable[[], Tensor]) -> float:
+class Case(NamedTuple):
+    name: str
+    work: Callable[[], Tensor]
+    goal: str = ""  # on an H100
+    is_checked: bool = False  # against plain PyTorch
+
+
+def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
     """The median of three, after two that fill the caches and record any graph."""
     times = []
     for _ in range(5):
-        started = time.perf_counter()
-        if not work().isfinite().all():  # This also waits for the device.
-            raise SystemExit("a result is not finite")
+        started, result = time.perf_counter(), work()
+        if result.is_cuda:
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[2:])
+    if not result.isfinite().all():
+        raise SystemExit("a result is not finite")
+    return statistics.median(times[2:]), result
 
 
 def in_bf16(model: Any) -> nn.Module:
@@ -44,60 +57,96 @@ def in_bf16(model: Any) -> nn.Module:
     return model
 
 
-def wan(device: torch.device, small: bool) -> Iterator[Figure]:
+def wan(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:
     with device:  # Not round the timing, since this mode keeps the ops off their cached path.
-        model: Any = in_bf16(WanDiT(WanConfig(2, 128, 512, 2) if small else WanConfig(12, 128, 8960, 30)))
-        latents, timestep = torch.randn(1, 16, *((3, 8, 12) if small else (21, 60, 104))), torch.tensor([700.0])
+        model: Any = in_bf16(WanDiT(WanConfig(2, 128, 512, 2) if args.rehearse else WanConfig(12, 128, 8960, 30)))
+        latents, timestep = torch.randn(1, 16, *((3, 8, 12) if args.rehearse else (21, 60, 104))), torch.tensor([700.0])
         texts = [WanText(torch.randn(1, rows, 4096).bfloat16(), torch.zeros(1, rows)) for rows in (41, 127)]
     layout = model.layout(latents.shape, device)
 
     def step() -> Tensor:
         return torch.lerp(model(latents, timestep, texts[1], layout), model(latents, timestep, texts[0], layout), 3.0)
 
-    yield "Wan 1.3B, a guided step of 480 x 832 x 81", seconds(step), "0.90 s"
+    yield Case("Wan 1.3B, a guided step of 480 x 832 x 81", step, "0.90 s", is_checked=True)
     for kind in ("tile", "topk"):
-        layout.tokens.attend = SparseAttention(layout.tokens, kind, 0.8, device)
-        yield f"The same with {kind} at a sparsity of 0.8", seconds(step), ""
+        layout.tokens.attend = SparseAttention(layout.tokens, kind, SPARSITY, device)
+        yield Case(f"The same with {kind} at a sparsity of {SPARSITY}", step)
 
 
-def z_image(device: torch.device, small: bool) -> Iterator[Figure]:
+def z_image(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:
     with device:
-        model: Any = in_bf16(ZImageDiT(ZImageConfig(384, 3, 2, 1) if small else ZImageConfig()))
-        noise, caption = torch.randn(1, 16, *[16 if small else 128] * 2), Caption(torch.randn(1, 32, 2560).bfloat16())
+        model: Any = in_bf16(ZImageDiT(ZImageConfig(384, 3, 2, 1) if args.rehearse else ZImageConfig()))
+        noise, caption = (
+            torch.randn(1, 16, *[16 if args.rehearse else 128] * 2),
+            Caption(torch.randn(1, 32, 2560).bfloat16()),
+        )
         timesteps, layout = torch.linspace(1000, 100, 9)[:, None], model.layout(noise.shape, 32, device)
 
     def sample(predict: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         return functools.reduce(lambda latents, timestep: latents - predict(latents, timestep) / 9, timesteps, noise)
 
     plain = functools.partial(model, caption=caption, layout=layout)
-    yield "Z-Image Turbo, 9 steps of 1024 x 1024", seconds(functools.partial(sample, plain)), "0.70 s"
+    yield Case("Z-Image Turbo, 9 steps of 1024 x 1024", functools.partial(sample, plain), "0.70 s", is_checked=True)
     if can_capture(device):
-        yield "The same as a CUDA graph", seconds(functools.partial(sample, Replayed(plain))), ""
+        yield Case("The same as a CUDA graph", functools.partial(sample, Replayed(plain)))
 
 
-def attention(device: torch.device, small: bool) -> Iterator[Figure]:
-    blocks = 4 if small else 128
+def attention(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:
+    blocks = 4 if args.rehearse else 128
     q, k, v = torch.randn(1, 128 * blocks, 3, 12, 128, device=device).bfloat16().unbind(2)
-    mask = torch.rand(1, 12, blocks, blocks, device=device).argsort(-1) < max(round(blocks / 10), 1)
-    yield "Dense attention on 16k tokens", seconds(functools.partial(ops.attention, q, k, v)), ""
-    for backend in ops.backend_order("norm_modulate", device)[:-1]:
-        masked = functools.partial(ops.attention, q, k, v, block_mask=mask, backend=backend)
-        yield f"The same with 90% masked, {backend}", seconds(masked), "a fifth of that"
+    ranks = torch.rand(1, 12, blocks, blocks, device=device).argsort(-1)
+    yield Case("Dense attention on 16k tokens", functools.partial(ops.attention, q, k, v))
+    for backend in [*ops.backend_order("norm_modulate", device)[:-1], *["hopper"] * args.hopper]:
+        for masked, goal in ((SPARSITY, "1.7 times as fast"), (0.9, "5 times as fast")):
+            mask = ranks < max(round(blocks * (1 - masked)), 1)
+            work = functools.partial(ops.attention, q, k, v, block_mask=mask, backend=backend)
+            yield Case(f"The same with {masked:.0%} masked, {backend}", work, goal)
+
+
+def measured(case: Case, alone: bool) -> dict[str, Any]:
+    seconds, result = timed(case.work)
+    figure = {"name": case.name, "seconds": seconds, "goal": case.goal}
+    if case.is_checked and not alone:
+        with ops.use_backend("torch", attention="sdpa"):
+            plain_seconds, expected = timed(case.work)
+        figure |= {"speedup": plain_seconds / seconds, "distance": float((result - expected).norm() / expected.norm())}
+    return figure
+
+
+CASES = {"wan": wan, "z-image": z_image, "attention": attention}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time whole steps of the full-size models.")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
     parser.add_argument("--output", type=Path, required=True, help="a JSON file")
+    parser.add_argument("--alone", action="store_true", help="without the run in plain PyTorch")
+    parser.add_argument("--hopper", action="store_true", help="time masked attention on that kernel too")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at small sizes")
-    args = parser.parse_args()
-    device, figures = torch.device("cpu" if args.rehearse else "cuda:0"), []
-    for case in (wan, z_image, attention):
-        for name, taken, goal in case(device, args.rehearse):
-            name += " (shrunk for a rehearsal)" * args.rehearse
-            print(f"{name}: {taken:.4g} s" + f" (goal: {goal})" * bool(goal), flush=True)
-            figures.append({"name": name, "seconds": taken, "goal": goal})
+    args = parser.parse_intermixed_args()
+    if not set(args.cases) <= CASES.keys():
+        parser.error(f"the cases are {', '.join(CASES)}")
+    device, figures, wrong = torch.device("cpu" if args.rehearse else "cuda:0"), [], False
+    for name in args.cases or CASES:
+        for case in CASES[name](device, args):
+            label = case.name + " (shrunk for a rehearsal)" * args.rehearse
+            try:
+                figure = measured(case._replace(name=label), args.alone)
+            except BackendError as refusal:
+                print(f"{label}: {refusal}", flush=True)
+                wrong |= isinstance(refusal, FaultyBackendError)
+                continue
+            line = f"{figure['name']}: {figure['seconds']:.4g} s" + f" (goal: {case.goal})" * bool(case.goal)
+            if "speedup" in figure:
+                line += (
+                    f"; {figure['speedup']:.2f} times as fast as plain PyTorch, and {figure['distance']:.1e} from it"
+                )
+            print(line, flush=True)
+            figures.append(figure)
             args.output.write_text(json.dumps(figures))
+    if wrong or any(figure.get("distance", 0) > MAX_DISTANCE for figure in figures):
+        raise SystemExit("a result differs from plain PyTorch's")
 
 
 if __name__ == "__main__":
