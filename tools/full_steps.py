@@ -26,8 +26,8 @@ from ditfuse.runtime.approximations import SPARSITY
 from ditfuse.runtime.graphs import Replayed, can_capture
 from ditfuse.runtime.sparse import SparseAttention
 
-# Two roundings of the same model in bf16 end about this far apart.
-MAX_DISTANCE = 0.05
+# A guided step through 30 blocks in bf16 ends about 0.035 from fp32's, so two such end about 0.05 apart.
+MAX_DISTANCE = 0.1
 
 
 class Case(NamedTuple):

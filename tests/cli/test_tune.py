@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -136,6 +138,12 @@ def test_a_noisy_moment_lets_no_slower_challenger_win_unraced(incumbent):
 def test_bad_flags(flags, message, capsys, tuning_folder):
     assert main(["tune", *flags]) == 2
     assert message in capsys.readouterr().err and not tuning_folder.exists()
+
+
+def test_tune_and_bench_need_nothing_heavier_than_torch():
+    heavy = {"diffusers", "transformers", "safetensors", "av", "PIL"}
+    code = f"import sys, ditfuse.cli.tune, ditfuse.cli.bench; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.fixture

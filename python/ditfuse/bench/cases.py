@@ -25,15 +25,14 @@ class Kind(NamedTuple):
 
 
 CASES = {
-    **{
-        f.__name__: Kind(f.__name__, "norm_modulate", f)
-        for f in (formulas.norm_modulate, formulas.gated_residual, formulas.residual_norm_modulate)
-    },
-    **{
-        f.__name__: Kind(f.__name__, "qk_norm_rope", f)
-        for f in (formulas.qk_norm, formulas.rope, formulas.qk_norm_rope)
-    },
-    **{f.__name__: Kind(f.__name__, "activation", f) for f in (formulas.bias_gelu, formulas.swiglu)},
+    "norm_modulate": Kind("norm_modulate", "norm_modulate", formulas.norm_modulate),
+    "gated_residual": Kind("gated_residual", "norm_modulate", formulas.gated_residual),
+    "residual_norm_modulate": Kind("residual_norm_modulate", "norm_modulate", formulas.residual_norm_modulate),
+    "qk_norm": Kind("qk_norm", "qk_norm_rope", formulas.qk_norm),
+    "rope": Kind("rope", "qk_norm_rope", formulas.rope),
+    "qk_norm_rope": Kind("qk_norm_rope", "qk_norm_rope", formulas.qk_norm_rope),
+    "bias_gelu": Kind("bias_gelu", "activation", formulas.bias_gelu),
+    "swiglu": Kind("swiglu", "activation", formulas.swiglu),
     "attention": Kind("attention", "attention", formulas.attention),
     "sparse_attention": Kind("attention", "attention", formulas.attention, approximates=True),
     "linear": Kind("linear", "linear", F.linear),

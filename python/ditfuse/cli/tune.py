@@ -1,10 +1,13 @@
 """ditfuse tune: races the backends on the calls that the models make, and keeps the winners."""
 
 import contextlib
+import functools
 import math
 import time
 import warnings
 from collections.abc import Callable
+
+import torch
 
 from ..bench.cases import CASES
 from ..bench.problems import Problem, problems_of
@@ -23,18 +26,16 @@ def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int
     kernels = {CASES[name].kernel for name in chosen_names("ops", options.ops, CASES, CASES)}
     models = [MODELS[name] for name in chosen_names("models", options.models, MODELS, USUAL_MODELS)]
     device, dtype, started = devices.choose_device(options.device), devices.DTYPES[options.dtype], time.perf_counter()
-    problems = {
-        problem: None
-        for model in models
-        for problem in problems_of(model, options.tokens or model.tokens_on(device), dtype, device)
-        if problem.kernel in kernels
-    }
+    problems = [
+        p for model in models for p in problems_of(model, options.tokens or model.tokens_on(device), dtype, device)
+    ]
+    chosen = dict.fromkeys(problem for problem in problems if problem.kernel in kernels)
     table = _tables.own_table(device)
-    keeps = _try_writing(lambda: check_writable(table.path))
+    keeps = _try_writing(functools.partial(check_writable, table.path))
     print(f"{describe_device(device)}; {options.dtype}; medians, from the backend that would run without a table")
-    raced, changed, obstacles = 0, 0, 0
+    races, obstacles = list[_tables.Race](), 0
     with contextlib.closing(Racer(device, options.time_limit, prepare)) as racer:
-        for problem in sorted(problems, key=lambda problem: problem.is_cost):
+        for problem in sorted(chosen, key=lambda problem: problem.is_cost):
             outcome = racer.race(problem, table)
             if not any(outcome):  # It has only one way.
                 continue
@@ -42,17 +43,13 @@ def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int
             if outcome.obstacle:
                 obstacles += 1
                 continue
-            measured = problem.form, list(problem.lengths), {name: t.median for name, t in outcome.timings.items()}
-            if problem.is_cost:
-                measurement = _tables.Measurement(*measured)
-            else:
-                winner = winner_of(outcome.timings) if outcome.timings else "torch"
-                measurement = _tables.Race(*measured, winner, outcome.struck)
-                raced, changed = raced + 1, changed + (winner != next(iter(outcome.timings), None))
-            table.add(measurement)
+            table.add(measurement := _measurement(problem, outcome))
+            if isinstance(measurement, _tables.Race):
+                races.append(measurement)
             # After every race, so that an interrupted run keeps what it measured.
-            keeps = keeps and _try_writing(lambda new=measurement: _store(_tables.own_table(device), new))  # type: ignore[misc]
-    print(f"\n{raced} races in {time.perf_counter() - started:.0f} s; in {changed}, a challenger won.")
+            keeps = keeps and _try_writing(functools.partial(_store, device, measurement))
+    upsets = sum(race.winner != next(iter(race.seconds), "torch") for race in races)
+    print(f"\n{len(races)} races in {time.perf_counter() - started:.0f} s; in {upsets}, a challenger won.")
     if keeps and table.path.exists():
         print(table.path)
     if obstacles:
@@ -60,8 +57,16 @@ def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int
     return 0
 
 
-def _store(table: _tables.Table, measurement: _tables.Measurement) -> None:
-    """`table` has just been read, since another run may have added to it."""
+def _measurement(problem: Problem, outcome: Outcome) -> _tables.Measurement:
+    seconds = {name: timing.median for name, timing in outcome.timings.items()}
+    if problem.is_cost:
+        return _tables.Measurement(problem.form, list(problem.lengths), seconds)
+    winner = winner_of(outcome.timings) if outcome.timings else "torch"
+    return _tables.Race(problem.form, list(problem.lengths), seconds, winner, outcome.struck)
+
+
+def _store(device: torch.device, measurement: _tables.Measurement) -> None:
+    table = _tables.own_table(device)  # Read anew, since another run may have added to it.
     table.add(measurement)
     with atomic_write(table.path) as partial:
         partial.write_text(table.as_json())
