@@ -103,14 +103,20 @@ def test_fp8_products_are_tried_before_they_are_trusted(monkeypatch, card):
     libraries.install(monkeypatch, card)
     monkeypatch.setattr(_fp8, "_scaled_mm_works", _fp8._scaled_mm_works.__wrapped__)
     asked = (64, 64), torch.bfloat16, torch.device("cpu")
-    assert ops.takes_fp8(*asked) == (card == "sm_89")
+
+    def right(a, b, scale_a, scale_b, out_dtype):
+        assert (scale_a.shape, scale_b.shape, b.stride(0)) == ((len(a), 1), (1, b.shape[1]), 1)
+        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
     def missing(*args, **kwargs):
         raise RuntimeError("Rowwise scaling is not currently supported on your device")
 
-    if card == "sm_89":
-        monkeypatch.setattr(torch, "_scaled_mm", missing)
-        with pytest.warns(DitfuseWarning, match="fp8 only saves memory: Rowwise scaling"):
+    monkeypatch.setattr(torch, "_scaled_mm", right)
+    assert ops.takes_fp8(*asked) == (card == "sm_89")
+    faults = {"Rowwise scaling": missing, "they differ": lambda *args, **kwargs: right(*args, **kwargs) * 1.1}
+    for reason, fault in faults.items() if card == "sm_89" else ():
+        monkeypatch.setattr(torch, "_scaled_mm", fault)
+        with pytest.warns(DitfuseWarning, match=f"fp8 only saves memory: {reason}"):
             assert not ops.takes_fp8(*asked)
 
 

@@ -58,7 +58,8 @@ def test_the_gemms_epilogue_is_a_route_on_a_gpu_alone(monkeypatch):
 def test_a_named_route_runs_unless_a_gradient_is_needed(monkeypatch):
     x, weight = random(9, 64), random(24, 64)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *arguments: "torch's own")
-    torch.testing.assert_close(ops.linear(x, weight, backend="onednn"), x @ weight.T)
+    exact = x.double() @ weight.double().T
+    assert (ops.linear(x, weight, backend="onednn") - exact).norm() < 1e-6 * exact.norm()
     assert ops.linear(x, weight.requires_grad_(), backend="onednn") == "torch's own"
 
 
