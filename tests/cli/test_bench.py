@@ -1,3 +1,4 @@
+import collections
 import itertools
 import json
 import re
@@ -8,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from ditfuse.bench import cases, formulas, measure
+from ditfuse.bench import cases, formulas, measure, timing
 from ditfuse.cli import main
 from ditfuse.ops._norm import NORM
 
@@ -59,6 +60,13 @@ def test_a_shape_and_dtype_of_the_users_own(bench, monkeypatch):
 def test_a_bad_shape_is_refused(bench, flags):
     code, printed, results = bench("--shape", *flags, sizes=[])
     assert (code, results) == (2, None) and "--shape" in printed.err
+
+
+def test_no_contender_always_follows_the_same_one():
+    order = []
+    timing.in_turns(dict.fromkeys("abcd"), lambda contender: 1.0, 31, order.append)
+    after_a = collections.Counter(second for first, second in itertools.pairwise(order) if first == "a")
+    assert max(after_a.values()) < 31 / 2 and order.count("b") == 31
 
 
 def test_noisy_times_get_a_warning(bench, monkeypatch):

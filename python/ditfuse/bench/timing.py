@@ -1,5 +1,6 @@
 """Timing contenders in turns, so that a noisy moment hits them all alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -53,10 +54,10 @@ def in_turns(
     rounds: int,
     announce: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing]:
-    """Each round starts with another, so that none always follows the same one."""
-    names, seconds = list(contenders), {name: list[float]() for name in contenders}
-    for first in range(rounds):
-        for name in (names * 2)[first % len(names) :][: len(names)]:
+    """Each round is shuffled: one that always followed the same other would always find the cache as that left it."""
+    names, seconds, shuffler = list(contenders), {name: list[float]() for name in contenders}, random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
             announce(name)
             seconds[name].append(stopwatch(contenders[name]))
     return {name: Timing.of(times) for name, times in seconds.items()}
