@@ -46,6 +46,7 @@ def install_and_generate(requirement, folder, **variables):
         "import sys; sys.meta_path[:] = [finder for finder in sys.meta_path if '__editable__' not in repr(finder)]"
     )
     there = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    there["env"].pop("TRITON_INTERPRET", None)  # Unpatched, it is wrong in bf16, and doctor would say so.
     code = "import ditfuse, importlib.util as u; print(ditfuse.__file__, u.find_spec('ditfuse.triton_kernels').origin)"
     assert all(Path(file).is_relative_to(site) for file in run(sys.executable, "-c", code, **there).split())
     assert not (site / "triton_kernels").exists()

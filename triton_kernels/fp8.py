@@ -11,6 +11,13 @@ from triton.language import tensor
 from .common import strided
 from .launching import Derived, current_architecture
 
+_FOUR_TO_FP8 = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
+
 
 @triton.jit
 def largest_magnitude(y: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:
@@ -34,6 +41,9 @@ def write_row(out: tensor, y: tensor, fp8_scale: tensor, columns: tensor, WIDTH:
             steps = (tl.abs(y) + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
             sign = y.to(tl.int32, bitcast=True) >> 24 & 0x80
             y = tl.where(y == y, sign | (((exponent - 121) << 3) + steps), 0x7F)
+        else:  # Triton 3.6's own conversion goes through fp16 on sm_89, and so rounds twice.
+            y = tl.inline_asm_elementwise(_FOUR_TO_FP8, "=r,f,f,f,f", [y], tl.uint8, is_pure=True, pack=4)
+            y = y.to(out.dtype.element_ty, bitcast=True)
     tl.store(out + columns, y.to(out.dtype.element_ty), columns < WIDTH)
 
 
