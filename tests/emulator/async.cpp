@@ -132,7 +132,9 @@ void arrive(const void* address, int expected_bytes) {
   if (!barrier.missing) fail("an mbarrier had too many arrivals");
   barrier.bytes += expected_bytes, --barrier.missing;
   barrier.settle();
-  give_way();  // Whoever waited for this acts on it at once, which shows an arrival that came too early.
+  // Whoever waited for this acts on it at once, which shows an arrival that came too early. A producer goes on
+  // instead, and so is as far ahead as its own waits let it be.
+  if (!expected_bytes) give_way();
 }
 
 void wait_for_phase(const void* address, int parity) {
