@@ -125,6 +125,12 @@ def test_a_noisy_moment_lets_no_slower_challenger_win_unraced(incumbent):
     assert racing.winner_of(timings) == "incumbent"
 
 
+@pytest.mark.parametrize(("second", "winner"), [((7, 8, 9), "challenger"), ((9, 10, 11), "incumbent")])
+def test_a_lead_must_hold_in_a_second_race(second, winner):
+    first = {"incumbent": Timing(10, 11, 12), "challenger": Timing(7, 8, 9)}
+    assert racing.winner_of(racing._confirmed(first, lambda names: {**first, "challenger": Timing(*second)})) == winner
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

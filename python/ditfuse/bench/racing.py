@@ -34,10 +34,26 @@ class Outcome(NamedTuple):
     obstacle: str | None = None  # why nothing could be raced
 
 
+def _ahead(timings: dict[str, Timing]) -> list[str]:
+    incumbent = next(iter(timings.values()))
+    return [name for name, timing in timings.items() if timing.high < MARGIN * incumbent.low]
+
+
 def winner_of(timings: dict[str, Timing]) -> str:
-    incumbent = next(iter(timings))
-    clear = [name for name, timing in timings.items() if timing.high < MARGIN * timings[incumbent].low]
-    return min(clear, key=lambda name: timings[name].median, default=incumbent)
+    return min(_ahead(timings), key=lambda name: timings[name].median, default=next(iter(timings)))
+
+
+def _confirmed(timings: dict[str, Timing], time_again: Callable[[list[str]], dict[str, Timing]]) -> dict[str, Timing]:
+    """Times differ more between races than within one, so a lead must hold over two."""
+    if not (ahead := _ahead(timings)):
+        return timings
+    both = dict(timings)
+    for name, second in time_again([next(iter(timings)), *ahead]).items():
+        first = timings[name]
+        both[name] = Timing(
+            min(first.low, second.low), (first.median + second.median) / 2, max(first.high, second.high)
+        )
+    return both
 
 
 def _timed(
@@ -83,7 +99,15 @@ def _race(
             send("struck", name, f"it differs from the reference (relative error {error:.1e})")
         for result in results if expected else ():  # The next must not pass on what this one wrote.
             result.fill_(torch.nan)
-    return _timed(right, stopwatch, announce, problem.is_cost) if right else {}
+    if not right:
+        return {}
+
+    def time_again(names: list[str]) -> dict[str, Timing]:
+        anew = problem.contest(device).contenders  # on other memory
+        return _timed({name: anew[name] for name in names}, stopwatch, announce, whole=True)
+
+    timings = _timed(right, stopwatch, announce, problem.is_cost)
+    return timings if problem.is_cost else _confirmed(timings, time_again)
 
 
 def _is_skipped(struck: Collection[str], hung: Collection[str], name: str) -> bool:
