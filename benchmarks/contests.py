@@ -3,10 +3,8 @@
 Each contest gives its contenders by name: "ours", "eager" and "compiled". All return the same tensor.
 """
 
-import contextlib
 import copy
 import functools
-from unittest import mock
 
 import diffusers
 import torch
@@ -14,26 +12,22 @@ import transformers
 
 import ditfuse
 from ditfuse import ops
-from ditfuse.pipelines import parts
-from ditfuse.runtime import passes
-from ditfuse.runtime.decoding import Decoder
-from ditfuse.runtime.family import Conditions
-from support import families
+from ditfuse.pipelines import encoders
+from ditfuse.runtime.decoding import to_levels
+from support import families, inside
 from support.checkpoints import WAN_1_3B, randomized, save_wan
 
 PROMPT_TOKENS, NEGATIVE_TOKENS = 40, 126
 
 
-def _sampling(pipeline, conditions, **request):
-    """A request's whole denoising stage, with whatever it computes once."""
-    options = pipeline.check(["cat"], **request).options
+def _sampling(pipeline, texts, **request):
+    """A request's whole denoising stage, with whatever it computes once. `texts` are encoded already."""
+    options = pipeline.check(["cat"], seed=0, **request).options
+    encodings = dict(zip(("cat", options.negative_prompt), texts, strict=False))
 
     def sample():
-        # Sharing the first block between the branches would count for too much with so few blocks.
-        unshared = mock.patch.object(passes._Branch, "shared", lambda self, work, key=None: work())
-        with pipeline.running("denoising"), ops.reusing_buffers():  # noqa: SIM117
-            with unshared if pipeline.device.type == "cpu" else contextlib.nullcontext():
-                return next(pipeline.sampler(conditions, options)(0, lambda *_: None)).latents
+        with ops.reusing_buffers():
+            return inside.sampled(pipeline, inside.sampling(pipeline, options, encodings))
 
     return sample
 
@@ -55,18 +49,20 @@ def _wan(folder, device, precision, layers, **engine):
     if not (folder / "model_index.json").exists():
         save_wan(folder, {**WAN_1_3B, "num_layers": layers})
     ours = ditfuse.load(folder, device=str(device), dit_precision=precision, **engine)
-    texts = [torch.randn(1, count, 4096).to(device, ours.dit.dtype) for count in (PROMPT_TOKENS, NEGATIVE_TOKENS)]
+    texts = [
+        torch.randn(1, count, 4096).to(device, ours.family.dit.dtype) for count in (PROMPT_TOKENS, NEGATIVE_TOKENS)
+    ]
     return ours, texts
 
 
 def wan(folder, device, precision, layers, height, width, frames):
     (ours, texts), size = _wan(folder, device, precision, layers), {"height": height, "width": width}
     request = {**size, "num_frames": frames, "num_inference_steps": 2, "guidance_scale": 3.0}
-    theirs = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=ours.dit.dtype).to(device)
+    theirs = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=ours.family.dit.dtype).to(device)
     padded = [torch.nn.functional.pad(text, (0, 0, 0, 512 - text.shape[1])) for text in texts]
-    shape = ours.latent_shape(ours.check(["cat"], **request).options)
+    shape = ours.family.latent_shapes(ours.check(["cat"], **request).options)["visual"]
     rivals = _eager_and_compiled(theirs, shape, prompt_embeds=padded[0], negative_prompt_embeds=padded[1], **request)
-    return {"ours": _sampling(ours, Conditions(*texts, None), **request), **rivals}
+    return {"ours": _sampling(ours, texts, **request), **rivals}
 
 
 def wan_approximately(folder, device, layers, frames, variants):
@@ -74,7 +70,7 @@ def wan_approximately(folder, device, layers, frames, variants):
     request, contenders = {"num_frames": frames, "num_inference_steps": 1, "guidance_scale": 1.0}, {}
     for name, options in {"exact": {}, **variants}.items():
         ours, (text, _) = _wan(folder, device, "bf16", layers, **options)
-        contenders[name] = _sampling(ours, Conditions(text, None, None), **request)
+        contenders[name] = _sampling(ours, [text], **request)
     return contenders
 
 
@@ -88,11 +84,11 @@ def z_image(folder, device, precision, layers, refiner_layers, side):
         randomized(diffusers.ZImageTransformer2DModel(n_layers=layers, n_refiner_layers=refiner_layers)),
     ).save_pretrained(folder)
     ours = ditfuse.load(folder, device=str(device), dit_precision=precision)
-    text = torch.randn(1, 32, 2560).to(device, ours.dit.dtype)
+    text = torch.randn(1, 32, 2560).to(device, ours.family.dit.dtype)
     request = {"height": side, "width": side, "num_inference_steps": 9, "guidance_scale": 0.0}
-    theirs = diffusers.ZImagePipeline.from_pretrained(folder, torch_dtype=ours.dit.dtype).to(device)
+    theirs = diffusers.ZImagePipeline.from_pretrained(folder, torch_dtype=ours.family.dit.dtype).to(device)
     rivals = _eager_and_compiled(theirs, (1, 16, side // 8, side // 8), prompt_embeds=list(text), **request)
-    return {"ours": _sampling(ours, Conditions(text, None, None), **request), **rivals}
+    return {"ours": _sampling(ours, [text], **request), **rivals}
 
 
 def vae(folder, device, family, size):
@@ -100,20 +96,26 @@ def vae(folder, device, family, size):
     if family == "picture":
         blocks = {"up_block_types": ["UpDecoderBlock2D"] * 4, "down_block_types": ["DownEncoderBlock2D"] * 4}
         config = {**blocks, "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "latent_channels": 16}
-        theirs, ours = diffusers.AutoencoderKL(**config), parts.picture_vae(config)
+        theirs, ours = diffusers.AutoencoderKL(**config), encoders.image_vae(config)
     else:
         theirs = diffusers.AutoencoderKLWan() if family == "wan" else diffusers.AutoencoderKLQwenImage()
-        ours = parts.wan_vae({})
+        ours = encoders.wan_vae({})
     ours.to(device).load_state_dict(randomized(theirs).to(device).state_dict())
     compiled, latents = copy.deepcopy(theirs), torch.randn(1, 16, *size, device=device)
     compiled.decoder.compile()
+    clip = latents[0].view(16, -1, *size[-2:])
+    if family == "picture":
+        scaled = ours.scale(clip.transpose(0, 1)).transpose(0, 1)
+    else:
+        mean, std = ours._statistics(clip)
+        scaled = (clip - mean) / std
 
     def levels(model):
         pixels = model.decode(latents).sample[0].clamp(-1, 1).movedim(0, -1).cpu()
         return (pixels.view(-1, *pixels.shape[-3:]) / 2 + 0.5) * 255
 
     return {
-        "ours": lambda: torch.cat([*map(torch.from_numpy, Decoder(tiled=False).frames(ours, latents))]),
+        "ours": lambda: torch.cat([torch.from_numpy(to_levels(pixels)) for pixels in ours.decode(scaled, None, False)]),
         "eager": functools.partial(levels, theirs),
         "compiled": functools.partial(levels, compiled),
     }

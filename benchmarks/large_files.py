@@ -41,11 +41,11 @@ def write_zeros(module, file):
         opened.truncate(8 + len(encoded) + end)
 
 
-def save_large_wan(folder, sizes, dtype):
+def save_large_wan(folder, sizes, dtype, text_dim=TINY_DIT["text_dim"]):
     """A large transformer between a tiny text encoder and VAE. Returns its bytes."""
     save_wan(folder)
     with torch.device("meta"):
-        transformer = WanTransformer3DModel(**sizes, text_dim=TINY_DIT["text_dim"])
+        transformer = WanTransformer3DModel(**sizes, text_dim=text_dim)
     transformer.save_config(folder / "transformer")
     write_shards(transformer, folder / "transformer", "diffusion_pytorch_model", dtype)
     return sum(file.stat().st_size for file in folder.glob("transformer/*.safetensors"))

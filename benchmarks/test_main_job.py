@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import ditfuse
+from ditfuse.models.context import Context
 from ditfuse.ops import _tables
 from ditfuse.pipelines.wan import padded_text
 from support import released
@@ -68,12 +69,12 @@ def test_a_guided_step_against_diffusers(folder, device, race, report):
 
     exact, theirs = step_of_diffusers(torch.float32)(), step_of_diffusers(torch.bfloat16)
     with ditfuse.load(folder, text_encoder_cpu_offload=True) as pipe:
-        (model,) = pipe.use(pipe.dit)
-        layout, texts = model.layout(latents.shape, device), [padded_text(states.bfloat16()) for states in prompts]
+        (model,) = pipe.weights.use(pipe.family.dit)
+        branches = [(padded_text(states.bfloat16()), Context()) for states in prompts]
 
         def ours():
             with ditfuse.ops.reusing_buffers():
-                return guided(*(model(latents, timestep, text, layout) for text in texts))
+                return guided(*(model(latents, timestep, cond, ctx) for cond, ctx in branches))
 
         result, ratios = race(ours, {"diffusers": theirs}, rounds=3, warmups=int(GPU))
     errors = [float((step - exact).norm() / exact.norm()) for step in (result, theirs())]

@@ -1,70 +1,32 @@
 """Peak memory. The run with Wan2.1 1.3B's real sizes needs `-m slow`."""
 
-import re
 import shutil
 import statistics
-import weakref
 
 import pytest
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import UMT5Config, UMT5EncoderModel
 
-from ditfuse.models.wan import WanDiT
-from ditfuse.pipelines.wan import build_dit, padded_text
-from ditfuse.runtime.decoding import Decoder
 from large_files import generated, save_large_wan, write_zeros
 from support.checkpoints import TINY_DIT, UMT5_XXL, WAN_1_3B, save_wan
+from support.counting import Counted
+from support.released_sizes import released_folder, without_files
 from support.systems import save_longlive
 
 GIB = 2**30
 
 
-class LiveBytes(TorchDispatchMode):
-    """Counts the bytes of all tensors alive at once. It cannot see a library's workspace, or fragmentation."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        results = op(*args, **kwargs or {})
-        for storage in (t.untyped_storage() for t in tree_leaves(results) if isinstance(t, torch.Tensor)):
-            if id(storage) not in self.alive:
-                self.alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, id(storage))
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return results
-
-
-@torch.no_grad()
-def test_device_memory_counted_at_the_default_size(report):
-    with torch.device("meta"), LiveBytes() as counter:
-        dit, vae = build_dit(WAN_1_3B), AutoencoderKLWan()
-        for name, parameter in list(dit.named_parameters()):
-            if not re.search(WanDiT.fp32_names, name):
-                owner, _, attribute = name.rpartition(".")
-                setattr(dit.get_submodule(owner), attribute, torch.nn.Parameter(parameter.bfloat16()))
-        del parameter
-        counter.peak, latents = 0, torch.empty(1, 16, 21, 60, 104)
-        texts, layout = (
-            [padded_text(torch.empty(1, 512, 4096, dtype=torch.bfloat16)) for _ in range(2)],
-            dit.layout(latents.shape, "meta"),
-        )
-        for text in texts:
-            dit(latents, torch.empty(1), text, layout)
-        denoising = counter.peak
-        del texts, text
-        for _ in Decoder(tiled=False)._pixels(vae, latents, (0, 0), True):
-            pass
-    parked = counter.peak - sum(parameter.nbytes for parameter in dit.parameters())
-    report(
-        f"{denoising / GIB:.1f} GiB denoising, {counter.peak / GIB:.1f} decoding, {parked / GIB:.1f} without the DiT"
-    )
-    assert max(denoising, parked) < 12e9 - 2 * GIB
+def test_device_memory_counted_at_the_default_size(tmp_path, monkeypatch, report):
+    folder = released_folder("wan-1.3b", lambda _: save_wan(tmp_path / "tiny"), tmp_path / "wan")
+    without_files(monkeypatch)
+    counted = Counted("wan-1.3b", folder)
+    for card in (8, 12):
+        plan = counted.plan(int((card - 1.1) * GIB))
+        peaks = counted.peaks(plan.tiled, plan.placements)
+        report(f"{plan.description}; " + ", ".join(f"{stage} {peak / GIB:.1f} GiB" for stage, peak in peaks.items()))
+        assert max(peaks.values()) < (card - 1.6) * GIB
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ditfuse.options import EngineOptions
 from ditfuse.pipelines import open_pipeline
-from ditfuse.runtime import devices
-from ditfuse.runtime.options import EngineOptions
+from ditfuse.runtime import device as devices
 from support.ming import THINKER, save_ming, thinker_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -92,7 +92,8 @@ def test_the_released_sizes_are_checked_and_planned_in_seconds(folder, monkeypat
     started = time.process_time()
     with open_pipeline(folder, EngineOptions(device="cpu")) as pipeline:
         pipeline.prepare()
-        seconds, (rest, table, blocks) = time.process_time() - started, pipeline.encoders.thinker.sizes
+        seconds = time.process_time() - started
+        rest, table, blocks, _ = pipeline.weights["thinker"].sizes(None)
     tensors = len(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"])
     with capsys.disabled():
         print(f"\n{tensors} tensors checked in {seconds:.1f} s of one core; {pipeline.memory_plan}")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from ditfuse.io.checkpoint import Part
-from ditfuse.models.joint import JointText
-from ditfuse.models.z_image import Caption
+from ditfuse.models.context import Context
+from ditfuse.models.mmdit import MMDiTCond
 from ditfuse.ops._linear import multiplies_natively
 from ditfuse.pipelines.wan import padded_text
-from ditfuse.runtime.component import Component
+from ditfuse.runtime.component import Component, ComponentSpec
 from support.checkpoints import randomized
 from support.real_configs import REAL
 
@@ -23,20 +23,24 @@ def wan(theirs, ours, dtype, rows, columns):
     config, pinned = ours.config, ours.config.in_channels == 48
     latents, states = torch.randn(1, config.in_channels, 2, 2 * rows, columns), torch.randn(1, 100, 4096).to(dtype)
     image = config.image_dim and torch.randn(1, 257, 1280).to(dtype)
-    text, layout = padded_text(states, image), ours.layout(latents.shape, latents.device, first_frame_apart=pinned)
-    timesteps, padded = torch.tensor([[0.0, 700.0][not pinned :]]), torch.nn.functional.pad(states, (0, 0, 0, 412))
-    each = timesteps[:, layout.timestep_index] if pinned else timesteps[0]
-    return lambda: ours(latents, timesteps, text, layout), lambda: theirs(latents.to(dtype), each, padded, image).sample
+    cond = padded_text(states, image=image, has_first_frame=pinned)
+    ctx = Context()
+    timestep = torch.tensor([700.0])
+    each = timestep * ours.layout(latents, cond, ctx).timestep_index[None] if pinned else timestep
+    padded = torch.nn.functional.pad(states, (0, 0, 0, 412))
+    return lambda: ours(latents, timestep, cond, ctx), lambda: theirs(latents.to(dtype), each, padded, image).sample
 
 
 def joint(theirs, ours, dtype, rows, columns):
     kind, timestep = type(ours).__name__, torch.tensor([500.0])
-    words, latents = 64 if "Qwen" in kind else 512, torch.randn(1, ours.channels, rows, columns)
-    text = JointText(
-        torch.randn(1, words, ours.text_width).to(dtype), torch.randn(1, 768).to(dtype), torch.tensor([4.0])
+    words, latents = 64 if "Qwen" in kind else 512, torch.randn(1, ours.config.in_channels, rows, columns)
+    text = MMDiTCond(
+        torch.randn(1, words, ours.config.joint_attention_dim).to(dtype),
+        torch.randn(1, 768).to(dtype),
+        torch.tensor([4.0]),
     )
     arguments = {
-        "encoder_hidden_states": text.states,
+        "encoder_hidden_states": text.text,
         "timestep": timestep / 1000,
         "img_shapes": [[(1, rows, columns)]],
     }
@@ -48,21 +52,20 @@ def joint(theirs, ours, dtype, rows, columns):
         arguments |= {"txt_ids": text_ids, "img_ids": image_ids, "guidance": text.guidance}
         arguments |= {"pooled_projections": text.pooled} if axes == 3 else {}
     spread, tokens = torch.pixel_shuffle(latents, ours.patch), latents.flatten(2).mT.to(dtype).contiguous()
-    layout = ours.layout(spread.shape, words, latents.device)
+    ctx = Context()
     return (
-        lambda: torch.pixel_unshuffle(ours(spread, timestep, text, layout), ours.patch).flatten(2).mT,
+        lambda: torch.pixel_unshuffle(ours(spread, timestep, text, ctx), ours.patch).flatten(2).mT,
         lambda: theirs(tokens, **arguments).sample,
     )
 
 
 def z_image(theirs, ours, dtype, rows, columns):
-    latents, caption = torch.randn(1, 16, 2 * rows, 2 * columns), Caption(torch.randn(1, 64, 2560).to(dtype))
-    layout, timestep = ours.layout(latents.shape, 64, latents.device), torch.tensor([500.0])
+    latents, caption = torch.randn(1, 16, 2 * rows, 2 * columns), torch.randn(1, 64, 2560).to(dtype)
+    ctx = Context()
+    timestep = torch.tensor([500.0])
     return (
-        lambda: ours(latents, timestep, caption, layout),
-        lambda: (
-            -theirs([latents.transpose(0, 1).to(dtype)], timestep / 1000, list(caption.states))[0][0].transpose(0, 1)
-        ),
+        lambda: ours(latents, timestep, caption, ctx),
+        lambda: -theirs([latents.transpose(0, 1).to(dtype)], timestep / 1000, list(caption))[0][0].transpose(0, 1),
     )
 
 
@@ -92,7 +95,7 @@ def test_step(race, device, tmp_path, name):
     for parameter in theirs.parameters():
         parameter.data = parameter.data.clone()  # Out of the mapped file, and aligned like ours.
     files = Part(name, config, lambda: sorted(tmp_path.glob("*.safetensors")))
-    ours = Component("transformer", "dit", files, real.build, device, dtype).load()
+    ours = Component(ComponentSpec("transformer", "dit", files, real.build, dtype), device).load()
     for file in files.files():
         file.unlink()
     with device:

@@ -12,7 +12,7 @@ from ditfuse.bench.problems import problems_of
 from ditfuse.bench.shapes import MODELS
 from ditfuse.bench.timing import Stopwatch, in_turns
 from ditfuse.ops import _tables
-from ditfuse.runtime.devices import DTYPES
+from ditfuse.runtime.device import DTYPES
 
 
 @pytest.mark.parametrize("tokens", [12, 200, None])

@@ -20,11 +20,12 @@ from torch import Tensor, nn
 
 from ditfuse import ops
 from ditfuse.errors import BackendError, FaultyBackendError
-from ditfuse.models.wan import WanConfig, WanDiT, WanText
-from ditfuse.models.z_image import Caption, ZImageConfig, ZImageDiT
-from ditfuse.runtime.approximations import SPARSITY
-from ditfuse.runtime.graphs import Replayed, can_capture
-from ditfuse.runtime.sparse import SparseAttention
+from ditfuse.models.context import Context, Grid, TokenSequence
+from ditfuse.models.wan import WanCond, WanConfig, WanDiT
+from ditfuse.models.z_image import ZImageConfig, ZImageDiT
+from ditfuse.runtime.cuda_graph import GraphedStep, can_capture
+from ditfuse.runtime.request import SPARSITY
+from ditfuse.runtime.sparse_attention import SparseAttention
 
 # A guided step through 30 blocks in bf16 ends about 0.035 from fp32's, so two such end about 0.05 apart.
 MAX_DISTANCE = 0.1
@@ -52,43 +53,60 @@ def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
 
 def in_bf16(model: Any) -> nn.Module:
     for name, parameter in model.named_parameters():
-        if not re.search(model.fp32_names, name):
+        if not re.search(model.load_spec.fp32, name):
             parameter.data = parameter.data.bfloat16()
     return model
 
 
+class SparseContext(Context):
+    def __init__(self, kind: str | None, device: torch.device) -> None:
+        super().__init__()
+        self._kind = kind
+        self._device = device
+
+    def sequence(self, *lengths: int, grid: Grid | None = None) -> TokenSequence:
+        sequence = super().sequence(*lengths, grid=grid)
+        if self._kind:
+            sequence.attend = SparseAttention(sequence, self._kind, SPARSITY, self._device)
+        return sequence
+
+
 def wan(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:
     with device:  # Not round the timing, since this mode keeps the ops off their cached path.
-        model: Any = in_bf16(WanDiT(WanConfig(2, 128, 512, 2) if args.rehearse else WanConfig(12, 128, 8960, 30)))
-        latents, timestep = torch.randn(1, 16, *((3, 8, 12) if args.rehearse else (21, 60, 104))), torch.tensor([700.0])
-        texts = [WanText(torch.randn(1, rows, 4096).bfloat16(), torch.zeros(1, rows)) for rows in (41, 127)]
-    layout = model.layout(latents.shape, device)
+        model = in_bf16(WanDiT(WanConfig(2, 128, 512, 2) if args.rehearse else WanConfig(12, 128, 8960, 30)))
+        latents = torch.randn(1, 16, *((3, 8, 12) if args.rehearse else (21, 60, 104)))
+        timestep = torch.tensor([700.0])
+        conds = [WanCond(torch.randn(1, rows, 4096).bfloat16(), torch.zeros(1, rows)) for rows in (41, 127)]
 
-    def step() -> Tensor:
-        return torch.lerp(model(latents, timestep, texts[1], layout), model(latents, timestep, texts[0], layout), 3.0)
+    def stepper(kind: str | None) -> Callable[[], Tensor]:
+        branches = [functools.partial(model, latents, timestep, cond, SparseContext(kind, device)) for cond in conds]
+        return lambda: torch.lerp(branches[1](), branches[0](), 3.0)
 
-    yield Case("Wan 1.3B, a guided step of 480 x 832 x 81", step, "0.90 s", is_checked=True)
+    yield Case("Wan 1.3B, a guided step of 480 x 832 x 81", stepper(None), "0.90 s", is_checked=True)
     for kind in ("tile", "topk"):
-        layout.tokens.attend = SparseAttention(layout.tokens, kind, SPARSITY, device)
-        yield Case(f"The same with {kind} at a sparsity of {SPARSITY}", step)
+        yield Case(f"The same with {kind} at a sparsity of {SPARSITY}", stepper(kind))
 
 
 def z_image(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:
     with device:
-        model: Any = in_bf16(ZImageDiT(ZImageConfig(384, 3, 2, 1) if args.rehearse else ZImageConfig()))
-        noise, caption = (
-            torch.randn(1, 16, *[16 if args.rehearse else 128] * 2),
-            Caption(torch.randn(1, 32, 2560).bfloat16()),
-        )
-        timesteps, layout = torch.linspace(1000, 100, 9)[:, None], model.layout(noise.shape, 32, device)
+        model = in_bf16(ZImageDiT(ZImageConfig(384, 3, 2, 1) if args.rehearse else ZImageConfig()))
+        noise = torch.randn(1, 16, *[16 if args.rehearse else 128] * 2)
+        caption = torch.randn(1, 32, 2560).bfloat16()
+        timesteps = torch.linspace(1000, 100, 9)[:, None]
+    ctx = Context()
 
-    def sample(predict: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        return functools.reduce(lambda latents, timestep: latents - predict(latents, timestep) / 9, timesteps, noise)
+    def predict(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"velocity": model(inputs["latents"], inputs["timestep"], caption, ctx)}
 
-    plain = functools.partial(model, caption=caption, layout=layout)
-    yield Case("Z-Image Turbo, 9 steps of 1024 x 1024", functools.partial(sample, plain), "0.70 s", is_checked=True)
+    def sample(step: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> Tensor:
+        latents = noise
+        for timestep in timesteps:
+            latents = latents - step({"latents": latents, "timestep": timestep})["velocity"] / 9
+        return latents
+
+    yield Case("Z-Image Turbo, 9 steps of 1024 x 1024", functools.partial(sample, predict), "0.70 s", is_checked=True)
     if can_capture(device):
-        yield Case("The same as a CUDA graph", functools.partial(sample, Replayed(plain)))
+        yield Case("The same as a CUDA graph", functools.partial(sample, functools.partial(GraphedStep().run, predict)))
 
 
 def attention(device: torch.device, args: argparse.Namespace) -> Iterator[Case]:

@@ -1,8 +1,11 @@
 """The errors and warnings that ditfuse raises on purpose. Their messages are meant to be shown as they are."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 # cuDNN finds no engine when none has room for its workspace.
@@ -45,6 +48,41 @@ class DitfuseWarning(UserWarning):
     """The work goes on, but not quite as the caller may expect."""
 
 
+def note(message: str) -> None:
+    warnings.warn(message, DitfuseWarning, stacklevel=2)
+
+
+# Python's own recorder of warnings is shared by all threads.
+_listener: ContextVar[Callable[[str], object] | None] = ContextVar("ditfuse_notes", default=None)
+
+
+@contextlib.contextmanager
+def routing_notes() -> Iterator[None]:
+    """Makes `notes_to` work. It changes the whole process, so only a front end enters it, in its main thread."""
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *rest: Any) -> None:
+        listener = _listener.get()
+        if listener and issubclass(category, DitfuseWarning):
+            listener(str(message))
+        else:
+            show_others(message, category, *rest)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+@contextlib.contextmanager
+def notes_to(listener: Callable[[str], object]) -> Iterator[None]:
+    """Gives this thread's notes to `listener`, in place of showing them."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
@@ -60,3 +98,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
     return f" (did you mean {close[0]}?)" if close else ""
+
+
+def listed(names: Collection[str], limit: int = 4) -> str:
+    shown = ", ".join(sorted(names)[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown

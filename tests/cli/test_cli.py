@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -12,10 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ditfuse
-from ditfuse.cli import main
+from ditfuse.cli import main, progress
 from ditfuse.ops._rope import ROPE
 from ditfuse.runtime import component
 from support.commands import denoising
+from support.families import picture
 
 QUICK = ["--height", "32", "--width", "32", "--num-frames", "5", "--num-inference-steps", "2"]
 
@@ -112,8 +114,8 @@ def test_perf_dump_and_profile(run):
         events = json.loads(next(Path(folder).glob("trace_*.json")).read_text())["traceEvents"]
         return [event["name"] for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
 
-    layers, branches, shared = 2, 2, 1
-    assert traced("outputs").count("ditfuse::qk_norm_rope") == layers * branches - shared
+    layers = branches = 2
+    assert traced("outputs").count("ditfuse::qk_norm_rope") == layers * branches
     run("--prompt", "cat", "--profile", "--profile-all-stages", "--output-path", "whole")
     assert {"text_encoder", "denoising", "decoding"} <= set(traced("whole"))
 
@@ -210,3 +212,41 @@ def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypat
     monkeypatch.setattr(ROPE, "_verdicts", {})
     assert main(["doctor", "--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("cpu     WRONG: on a small input") == 3
+
+
+@pytest.mark.parametrize("fault", ["closed", "broken"])
+def test_a_stderr_that_cannot_be_written_costs_no_video(tiny_wan, tmp_path, fault):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "ditfuse", "generate", "--model-path", tiny_wan, *QUICK, "--prompt", "long " * 200]
+    closing = (lambda: os.close(2)) if fault == "closed" else None
+    result = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=writer, preexec_fn=closing, text=True)
+    os.close(writer)
+    assert result.returncode == 0
+    with av.open(str(tmp_path / result.stdout.strip())) as container:
+        assert len(list(container.decode(video=0))) == 5
+
+
+@pytest.mark.parametrize("written", [None, b'{"traceEvents": [{"name": "cut'])
+def test_a_trace_that_cannot_be_written_costs_no_video(run, monkeypatch, written):
+    def export(profiler, path):
+        if written is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        Path(path).write_bytes(written)
+
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", export)
+    code, paths, err = run("--prompt", "cat", "--profile")
+    assert code == 0 and list(Path("outputs").iterdir()) == paths and "the trace is not kept" in err
+
+
+def test_a_hundred_million_outputs_begin_at_once(run, monkeypatch):
+    Path("prompts.txt").write_text("".join(f"cat {number}\n" for number in range(100_000)))
+    monkeypatch.setattr(progress.Progress, "finish_output", lambda self: signal.default_int_handler(0, None))
+    code, paths, _ = run("--prompt-path", "prompts.txt", "--num-outputs", 1000, "--output-file-name", "x")
+    assert (code, paths) == (130, [Path("outputs/x_0.mp4")])
+
+
+def test_more_images_than_the_model_takes(run, tiny, tmp_path):
+    picture().save(tmp_path / "a.png")
+    code, _, err = run("--prompt", "cat", "--image-path", *[tmp_path / "a.png"] * 2, model=tiny("wan2.1-i2v"))
+    assert code == 2 and "names 2 images; Wan2.1-I2V-14B-480P takes 1" in err

@@ -19,7 +19,7 @@ def shelf(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras") / "offered"
     folder.mkdir()
     for file in (folder / "ink.safetensors", folder / "chalk.safetensors", folder.parent / "private.safetensors"):
-        save_lora(demo.checkpoint.folder, file)
+        save_lora(demo.family.checkpoint.folder, file)
     (folder / "torn.safetensors").write_bytes(b"not a file of tensors")
     return folder
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ditfuse.runtime.options import updated
+from ditfuse.options import parse_options
 from ditfuse.serve.listening import listen, url
 from ditfuse.serve.options import ServeOptions
 from ditfuse.serve.server import Server
@@ -142,7 +142,7 @@ def spawned(folder, *flags, model="demo", key=None, **variables):
 @contextlib.contextmanager
 def hosted(pipeline, folder, **given):
     """The same server in a thread, which starts at once and whose pipeline a test can watch."""
-    options = updated(ServeOptions(), {"port": 0, "output_path": folder, **given})
+    options = parse_options(ServeOptions(), {"port": 0, "output_path": folder, **given})
     with (
         contextlib.closing(Store(folder, options.max_disk, options.max_stored_jobs)) as store,
         listen(options) as listener,
@@ -165,15 +165,14 @@ class Gate:
         self._run, self._passes, self._opened = run, queue.SimpleQueue(), False
         self._arrivals, self.steps = threading.Semaphore(0), []
 
-    def __call__(self, request, on_step):
+    def __call__(self, request, on_progress):
         def held(done, total, latents):
             self.steps.append(done)
             if done == 2 and not self._opened:
                 self._arrivals.release()
                 self._passes.get(timeout=DEADLINE)(latents)
-            on_step(done, total, latents)
 
-        return self._run(request, held)
+        return self._run(request, held, on_progress)
 
     def reached(self):
         assert self._arrivals.acquire(timeout=DEADLINE)

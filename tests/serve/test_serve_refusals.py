@@ -11,7 +11,7 @@ from PIL import Image
 
 from ditfuse.cli import main
 from ditfuse.cli.arguments import parse_command, read_service
-from ditfuse.runtime.options import EngineOptions, SamplingOptions, option_names
+from ditfuse.options import EngineOptions, SamplingOptions, option_names
 from ditfuse.serve import guard, listening
 from ditfuse.serve.options import ServeOptions
 from serve.harness import CLIP, PROMPT, QUICK, answer, encoded

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.runtime import graphs
+from ditfuse.runtime import cuda_graph
 
 
 class Recording(TorchDispatchMode):
@@ -38,6 +38,6 @@ def install(monkeypatch):
 
         return replay
 
-    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(cuda_graph, "can_capture", lambda device: True)
+    monkeypatch.setattr(cuda_graph, "capture", capture)
     return replays

@@ -2,13 +2,13 @@
 
 import torch
 
-from ditfuse.io import names
+from ditfuse.io import key_map
 
 
 def respelled(module, tensors=None, spelling=-1):
-    tensors, spell, stored = tensors or module.state_dict(), names.spellings(module)[spelling], {}
+    tensors, spell, stored = tensors or module.state_dict(), module.load_spec.key_maps[spelling], {}
     for name, tensor in tensors.items():
-        pieces = names.pieces(spell, name, len(tensor) if tensor.ndim else 1)
+        pieces = key_map.pieces(spell, name, len(tensor) if tensor.ndim else 1)
         for piece in sorted(pieces, key=lambda piece: piece.half or 0):
             rows = tensor[piece.at : piece.at + piece.rows] if tensor.ndim else tensor
             stored[piece.key] = torch.cat((stored[piece.key], rows)) if piece.key in stored else rows.clone()

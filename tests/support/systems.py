@@ -7,8 +7,8 @@ import torch
 from diffusers import WanPipeline
 from safetensors.torch import save_file
 
-from ditfuse.models.dac import DacConfig, DacDecoder
 from ditfuse.models.mova import Bridge, BridgeConfig
+from ditfuse.models.vae.dac import DacConfig, DacDecoder
 from ditfuse.pipelines import mova, wan
 
 from .checkpoints import TINY_DIT, randomized, wan_parts
@@ -38,9 +38,9 @@ def save_mova(folder):
     audio = {**tower, "dim": 32, "num_heads": 2, "num_layers": 2, "in_dim": 8, "out_dim": 8, "patch_size": [1]}
     bridge = {"visual_layers": 3, "audio_layers": 2, "visual_hidden_dim": 48, "audio_hidden_dim": 32, "head_dim": 16}
     for name, config, build in (
-        ("video_dit", video, mova._tower),
-        ("video_dit_2", video, mova._tower),
-        ("audio_dit", audio, mova._tower),
+        ("video_dit", video, mova.build_tower),
+        ("video_dit_2", video, mova.build_tower),
+        ("audio_dit", audio, mova.build_tower),
         ("dual_tower_bridge", bridge, lambda config: Bridge(BridgeConfig.read(config))),
         ("audio_vae", {"latent_dim": 8, "decoder_dim": 32}, lambda config: DacDecoder(DacConfig.read(config))),
     ):

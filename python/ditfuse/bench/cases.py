@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from ..runtime.sparse import block_size
+from ..runtime.sparse_attention import block_size
 from . import formulas
 from .problems import half_mask
 from .shapes import Model

@@ -16,7 +16,7 @@ from ..ops._attention import ATTENTION
 from ..ops._backends import Call
 from ..ops._op import Op
 from ..runtime import costs
-from ..runtime.sparse import block_size
+from ..runtime.sparse_attention import block_size
 from .recording import OPS, LinearCall, model_calls
 from .shapes import Model
 from .timing import Contender

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import ops
-from ..models import joint, mova, wan, z_image
-from ..models.layers import Linear, gelu_, swiglu_
-from ..models.shortcuts import Time
-from ..models.tokens import Tokens, dense_attention
+from ..models import mmdit, mova, wan, z_image
+from ..models.context import Context, TokenSequence, dense_attention
+from ..models.layers import Linear, Rope, gelu_, swiglu_
 from ..ops._activation import ACTIVATION
 from ..ops._attention import ATTENTION
 from ..ops._backends import Call
@@ -49,7 +48,7 @@ def recorded_calls(work: Callable[[], object]) -> list[tuple[Op, Call]]:
     return calls
 
 
-def _rotation(tokens: int, model: Model) -> tuple[Tensor, Tensor]:
+def _rope(tokens: int, model: Model) -> Rope:
     return torch.empty(tokens, model.head_size // 2), torch.empty(tokens, model.head_size // 2)
 
 
@@ -59,50 +58,52 @@ Block = tuple[nn.Module, str, Callable[[], object]]
 
 def _wan(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
     block = wan.WanBlock(wan.WanConfig(model.heads, model.head_size, model.hidden), 0)
-    context = torch.empty(1, _PROMPT, 2, model.heads, model.head_size, dtype=dtype).unbind(2)
-    text = wan.WanText(context[0], torch.empty(1, _PROMPT), keys_values={0: [(context[0], context[1])]})
+    text = torch.empty(1, _PROMPT, 2, model.heads, model.head_size, dtype=dtype)
+    ctx = Context()
+    ctx.once(block.cross_attention.contexts[0], text.unbind, 2)  # As at every step but the first.
+    cond = wan.WanCond(text, torch.empty(1, _PROMPT))
     index = torch.empty(tokens, dtype=torch.int32) if model.family == "wan-5b" else None
-    layout = wan.WanLayout(Tokens(tokens), _rotation(tokens, model), index)
+    layout = wan.WanLayout(TokenSequence(tokens), _rope(tokens, model), index)
     if model.family == "longlive":
         cache = torch.empty(1, _WINDOW * tokens, model.heads, model.head_size, dtype=dtype)
-        layout.tokens.attend = lambda q, k, v, spare: dense_attention(q, cache, cache, spare)
-    x, time = torch.empty(1, tokens, model.width, dtype=dtype), torch.empty(1, 1 + (index is not None), 6, model.width)
-    yield block, wan.WanDiT.fp32_names, lambda: block(x, time, text, layout)
+        layout.sequence.attend = lambda q, k, v, spare: dense_attention(q, cache, cache, spare)
+    x = torch.empty(1, tokens, model.width, dtype=dtype)
+    time = torch.empty(1, 1 + (index is not None), 6, model.width)
+    yield block, wan.WanDiT.load_spec.fp32, lambda: block(x, time, cond, layout, ctx)
 
 
 def _mova(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
     yield from _wan(model, tokens, dtype)
     config = mova.BridgeConfig()
-    bridge, clocks = mova.BridgeLayer(config), (_rotation(tokens, model), _rotation(_SOUND, model))
-    layout = mova.MovaLayout(
-        wan.WanLayout(Tokens(tokens), clocks[0]), wan.WanLayout(Tokens(_SOUND), clocks[1]), *clocks
-    )
-    video, audio = (
-        torch.empty(1, tokens, model.width, dtype=dtype),
-        torch.empty(1, _SOUND, config.audio_hidden_dim, dtype=dtype),
-    )
-    yield bridge, mova.Bridge.fp32_names, lambda: bridge(video, audio, layout)
+    bridge = mova.BridgeLayer(config)
+    towers = [wan.WanLayout(TokenSequence(length), _rope(length, model)) for length in (tokens, _SOUND)]
+    layout = mova.MovaLayout(towers[0], towers[1], towers[0].rope, towers[1].rope)
+    video = torch.empty(1, tokens, model.width, dtype=dtype)
+    audio = torch.empty(1, _SOUND, config.audio_hidden_dim, dtype=dtype)
+    yield bridge, mova.Bridge.load_spec.fp32, lambda: bridge(video, audio, layout)
 
 
 def _z_image(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
     block = z_image.ZImageBlock(z_image.ZImageConfig(model.width, model.heads))
-    x, time = torch.empty(1, tokens, model.width, dtype=dtype), Time(torch.empty(1, z_image.TIME_WIDTH, dtype=dtype))
-    positions = z_image.Positions(Tokens(tokens), _rotation(tokens, model))
-    yield block, z_image.ZImageDiT.fp32_names, lambda: block(x, time, positions)
+    x = torch.empty(1, tokens, model.width, dtype=dtype)
+    time = torch.empty(1, z_image.TIME_WIDTH, dtype=dtype)
+    layout = z_image.Layout(TokenSequence(tokens), _rope(tokens, model))
+    yield block, z_image.ZImageDiT.load_spec.fp32, lambda: block(x, time, layout, Context())
 
 
-def _joint(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
+def _mmdit(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
     first = model.family != "flux.2"
-    style = joint.Style(
-        model.heads, model.head_size, model.hidden / model.width, gelu_ if first else swiglu_, bias=first
-    )
-    words = min(_TEXT, tokens // 2)
-    layout = joint.JointLayout(Tokens(tokens), _rotation(tokens, model), (slice(0, words), slice(words, None)))
-    x, time = torch.empty(1, tokens, model.width, dtype=dtype), Time(torch.empty(1, model.width, dtype=dtype))
-    double, single = joint.DoubleBlock(style), joint.SingleBlock(style)
-    yield double, joint.JointDiT.fp32_names, lambda: double(x, (time, time), layout)
+    ratio = model.hidden / model.width
+    config = mmdit.BlockConfig(model.heads, model.head_size, ratio, gelu_ if first else swiglu_, bias=first)
+    text_len = min(_TEXT, tokens // 2)
+    layout = mmdit.MMDiTLayout(TokenSequence(tokens), _rope(tokens, model), slice(0, text_len), slice(text_len, None))
+    x = torch.empty(1, tokens, model.width, dtype=dtype)
+    times = [torch.empty(1, model.width, dtype=dtype)] * 3
+    double = mmdit.DoubleBlock(config)
+    yield double, mmdit.FP32_NAMES, lambda: double(x, times, layout, Context())
     if model.family != "qwen-image":
-        yield single, joint.JointDiT.fp32_names, lambda: single(x, time, layout)
+        single = mmdit.SingleBlock(config)
+        yield single, mmdit.FP32_NAMES, lambda: single(x, times, layout, Context())
 
 
 _BLOCKS = {"wan": _wan, "wan-5b": _wan, "longlive": _wan, "mova": _mova, "z-image": _z_image}
@@ -113,7 +114,7 @@ def model_calls(
 ) -> tuple[list[tuple[Op, Call]], list[LinearCall]]:
     """The ops and the products of one block of each kind that the model has."""
     with torch.device("meta"):
-        blocks = list(_BLOCKS.get(model.family, _joint)(model, tokens, dtype))
+        blocks = list(_BLOCKS.get(model.family, _mmdit)(model, tokens, dtype))
     calls, products = [], []
 
     def note_product(layer: Any, arguments: tuple, options: dict[str, Any]) -> None:

@@ -1,19 +1,18 @@
 """The ditfuse command. Nothing heavy is imported until the arguments have been read."""
 
+import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from ..errors import DitfuseWarning, InputError, RunError
-from ..runtime.options import updated
+from ..errors import InputError, RunError, notes_to, routing_notes
+from ..options import parse_options
 from .arguments import BenchOptions, TuneOptions, parse_command, read_job, read_service
+from .stderr import tolerant_stderr
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with warnings.catch_warnings():
-        _show_our_warnings_as_notes()
+    with contextlib.redirect_stderr(tolerant_stderr()), routing_notes(), notes_to(_show_note):
         try:
             command, given = parse_command(sys.argv[1:] if argv is None else argv)
             if command == "doctor":
@@ -21,12 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 return doctor(**given)
             if command == "bench":
-                options = updated(BenchOptions(), given)
+                options = parse_options(BenchOptions(), given)
                 from .bench import bench
 
                 return bench(options)
             if command == "tune":
-                tuning = updated(TuneOptions(), given)
+                tuning = parse_options(TuneOptions(), given)
                 from .tune import tune
 
                 return tune(tuning)
@@ -52,13 +51,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
 
 
-def _show_our_warnings_as_notes() -> None:
-    show_others = warnings.showwarning
-
-    def show(message: Any, category: type[Warning], *rest: Any) -> None:
-        if issubclass(category, DitfuseWarning):
-            print(f"ditfuse: note: {message}", file=sys.stderr)
-        else:
-            show_others(message, category, *rest)
-
-    warnings.showwarning = show  # type: ignore[assignment]
+def _show_note(message: str) -> None:
+    print(f"ditfuse: note: {message}", file=sys.stderr)

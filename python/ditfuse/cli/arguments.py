@@ -11,11 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 from .. import __version__
 from ..errors import InputError, suggestion
 from ..io.text import read_mapping, read_prompts
-from ..runtime.options import (
+from ..options import (
     QUALITIES,
     ApproximateOptions,
+    CommonOptions,
     EngineOptions,
+    FamilyOptions,
     FileOptions,
+    LongLiveOptions,
     MemoryOptions,
     ModelOptions,
     ParallelOptions,
@@ -23,12 +26,12 @@ from ..runtime.options import (
     label,
     option,
     option_names,
+    parse_options,
     parse_value,
     refuse,
-    updated,
 )
-from ..runtime.parsers import boolean, choice, nonblank, number
-from ..runtime.unsupported import UNSUPPORTED
+from ..options.parsers import boolean, choice, nonblank, number
+from ..options.unsupported import UNSUPPORTED
 from ..serve.options import KEY_VARIABLE, AccessOptions, Limits, ServeOptions
 from ..serve.options import path as _path
 
@@ -146,8 +149,6 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_flags(parser: Any, kind: Any) -> None:
     for field in dataclasses.fields(kind):
-        if kind is SamplingOptions and field.name in option_names(ApproximateOptions):
-            continue  # They have a group of their own.
         flags = [label(name) for name in (field.name, *(s for s in SYNONYMS if SYNONYMS[s] == field.name))]
         parse = field.metadata["parse"]
         style = _SWITCH if parse is boolean else _LIST if hasattr(parse, "takes_list") else {"metavar": "X"}
@@ -161,10 +162,10 @@ def _build_parser() -> argparse.ArgumentParser:
     common: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
     usage = "ditfuse generate --model-path MODEL (--prompt TEXT | --prompt-file-path FILE) [options]"
     generate = commands.add_parser("generate", help="make a video or a picture", usage=usage, **common)
-    for kind in (*GROUPS[:-1], *ENGINE_GROUPS):
+    for kind in (InputOptions, CommonOptions, FamilyOptions, LongLiveOptions, OutputOptions, *ENGINE_GROUPS):
         group = generate.add_argument_group(kind.__doc__)
         _add_flags(group, kind)
-        if kind is SamplingOptions:
+        if kind is CommonOptions:
             for name, (width, height) in SIZES.items():
                 group.add_argument(label(name), help=f"{width} x {height}", **_SWITCH)
         if kind is OutputOptions:
@@ -210,8 +211,11 @@ def read_job(flags: dict[str, Any]) -> Job:
         if name not in _KNOWN:
             refuse(name, given[name], _KNOWN)
     chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in GROUPS}
-    source, output = updated(InputOptions(), chosen[InputOptions]), updated(OutputOptions(), chosen[OutputOptions])
-    updated(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
+    source, output = (
+        parse_options(InputOptions(), chosen[InputOptions]),
+        parse_options(OutputOptions(), chosen[OutputOptions]),
+    )
+    parse_options(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
     if source.model_path is None:
         raise InputError(_NO_MODEL)
     sources = 3 - [source.prompt, source.prompt_file_path, source.latents_path].count(None)
@@ -221,7 +225,7 @@ def read_job(flags: dict[str, Any]) -> Job:
         raise InputError(f"--latents-path only decodes, so {label(min(chosen[SamplingOptions]))} would have no effect")
     _check_combinations(output)
     prompts = read_prompts(source.prompt_file_path) if source.prompt_file_path else [*filter(None, [source.prompt])]
-    engine = updated(EngineOptions(), chosen[EngineOptions])
+    engine = parse_options(EngineOptions(), chosen[EngineOptions])
     return Job(source.model_path, prompts, source.latents_path, engine, chosen[SamplingOptions], output)
 
 
@@ -237,9 +241,12 @@ def read_service(flags: dict[str, Any]) -> Service:
             raise InputError(f"{label(name)} is not supported: everything is served on --port")
         refuse(name, given[name], _SERVE_KNOWN)
     chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in _SERVE_GROUPS}
-    if (model_path := updated(SourceOptions(), chosen[SourceOptions]).model_path) is None:
+    if (model_path := parse_options(SourceOptions(), chosen[SourceOptions]).model_path) is None:
         raise InputError(_NO_MODEL)
-    engine, options = updated(EngineOptions(), chosen[EngineOptions]), updated(ServeOptions(), chosen[ServeOptions])
+    engine, options = (
+        parse_options(EngineOptions(), chosen[EngineOptions]),
+        parse_options(ServeOptions(), chosen[ServeOptions]),
+    )
     return Service(model_path, engine, options)
 
 

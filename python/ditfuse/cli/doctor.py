@@ -8,7 +8,7 @@ import torch
 from .. import ops
 from ..errors import BackendError, DitfuseWarning, FaultyBackendError
 from ..ops import _native, _tables
-from ..runtime.devices import choose_device
+from ..runtime.device import choose_device
 from .machine import describe_device, versions
 
 

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 
@@ -14,7 +13,7 @@ class Progress:
         self._step_seconds: list[float] = []
         self._step_started = 0.0
 
-    def on_step(self, done: int, total: int, latents: torch.Tensor) -> None:
+    def on_progress(self, done: int, total: int) -> None:
         if done == 0:
             self._bar = tqdm(total=total, desc="denoising", unit="step", disable=not self._visible)
         else:

@@ -35,7 +35,7 @@ def serve(service: Service) -> None:
 
 def _load_and_serve(service: Service) -> None:
     from ..pipelines import open_pipeline
-    from ..runtime.parallel.ranks import launched
+    from ..runtime.distributed.mesh import launched
     from ..serve.server import Server
     from ..serve.store import Store
 

@@ -16,7 +16,7 @@ from ..bench.shapes import MODELS, USUAL_MODELS
 from ..errors import DitfuseWarning, InputError, RunError
 from ..io.destination import atomic_write, check_writable
 from ..ops import _tables
-from ..runtime import devices
+from ..runtime import device as devices
 from .arguments import TuneOptions, chosen_names
 from .machine import describe_device
 

@@ -1,13 +1,13 @@
 """Finds a model's files: a pipeline's folder, and single files that replace its parts. On disk or on the Hub."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError, first_line
-from .names import listed
+from ..errors import InputError, first_line, listed
 from .tensors import SUFFIXES
 from .text import read_mapping
 
@@ -25,12 +25,12 @@ class Part(NamedTuple):
     replaces: bool = False  # Then the config may be another's or incomplete, and the weights' shapes overrule it.
 
 
-class Folder:
-    """From the Hub, configs come first and weights only when asked for."""
+class Checkpoint:
+    """A folder of a model. From the Hub, configs come first and weights only when asked for."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source = os.fspath(source)
-        self.folder = DEMO if source == "demo" else Path(self.source).expanduser()
+        self.folder = DEMO if source == "demo" else Path(self.source).expanduser().absolute()
         self._revision, self._from_hub = revision, not os.path.exists(self.folder)
         if self._from_hub:
             if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.source) or self.source.lower().endswith(SUFFIXES):
@@ -40,6 +40,11 @@ class Folder:
             self._revision = self.folder.name
         elif revision is not None:
             raise InputError(f"a revision applies only to a Hub id, and {self.source} is on this machine")
+
+    @functools.cached_property
+    def index(self) -> dict[str, Any]:
+        """Its model_index.json, or nothing."""
+        return read_mapping(self.folder / _INDEX) if (self.folder / _INDEX).is_file() else {}
 
     def config(self, component: str, name: str = "config.json") -> dict[str, Any]:
         return read_mapping(self.folder / component / name)
@@ -72,7 +77,7 @@ class Folder:
         if replacement.lower().endswith(SUFFIXES) or os.path.isfile(os.path.expanduser(replacement)):
             file = single_file(replacement)
             return Part(str(file), self.config(component), lambda: [file], replaces=True)
-        other = Folder(replacement)
+        other = Checkpoint(replacement)
         return other.part(component if (other.folder / component).is_dir() else "")._replace(replaces=True)
 
     def download(self, *patterns: str) -> None:
@@ -80,26 +85,9 @@ class Folder:
             self.folder = _snapshot(self.source, self._revision, list(patterns))
 
 
-class Checkpoint(Folder):
-    """A whole pipeline."""
-
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        super().__init__(source, revision)
-        self.index: dict[str, Any]
-        if (self.folder / _INDEX).is_file():
-            self.index = read_mapping(self.folder / _INDEX)
-        elif (self.folder / "config.json").is_file() and "llm_config" in self.config(""):
-            self.index = {"_class_name": "Ming"}  # Its folder has no index.
-        else:
-            hint = "give the top folder of a pipeline in the diffusers layout (for Wan, one named ...-Diffusers)"
-            if self.folder.is_file():
-                hint += ", and this file as --transformer-path"
-            raise InputError(f"{self.source} is not a pipeline: it has no {_INDEX}; {hint}")
-
-
 def single_file(source: str) -> Path:
     """A file, a folder that has one file of weights, or either on the Hub: owner/name[/path]."""
-    path = Path(source).expanduser()
+    path = Path(source).expanduser().absolute()
     if not os.path.exists(path):
         repo, inside = "/".join(source.split("/")[:2]), "/".join(source.split("/")[2:])
         on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.lower().endswith(SUFFIXES)
@@ -128,7 +116,7 @@ def _hub_files(repo: str) -> list[str]:
 
 
 def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    return Path(_from_hub(repo, "snapshot_download", revision=revision, allow_patterns=patterns))
+    return Path(_from_hub(repo, "snapshot_download", revision=revision, allow_patterns=patterns)).absolute()
 
 
 def _from_hub(repo: str, function: str, **arguments: Any) -> Any:

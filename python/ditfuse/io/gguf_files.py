@@ -32,15 +32,17 @@ def read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str, int, int]]:
             raise InputError(f"{tensor.name} in {file} does not have the {list(shape)} values that its header claims")
         if kind not in ("F64", "F32", "F16", "BF16"):
             try:
-                widened(torch.zeros(gguf.GGML_QUANT_SIZES[tensor.tensor_type][1], dtype=torch.uint8), PREFIX + kind)
+                dequantize(torch.zeros(gguf.GGML_QUANT_SIZES[tensor.tensor_type][1], dtype=torch.uint8), PREFIX + kind)
             except NotImplementedError:
-                raise InputError(f"{tensor.name} in {file} is {kind}, which the gguf package cannot widen") from None
+                raise InputError(
+                    f"{tensor.name} in {file} is {kind}, which the gguf package cannot dequantise"
+                ) from None
             kind = PREFIX + kind
         entries[tensor.name] = shape, kind, int(tensor.data_offset), int(tensor.n_bytes)
     return entries
 
 
-def widened(raw: Tensor, kind: str) -> Tensor:
+def dequantize(raw: Tensor, kind: str) -> Tensor:
     """fp32 [blocks, values in a block], on the device of the bytes."""
     import gguf
     from diffusers.quantizers.gguf.utils import dequantize_functions

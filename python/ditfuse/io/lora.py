@@ -1,19 +1,18 @@
 """LoRA files, in PEFT's, kohya's and ComfyUI's naming, as changes to a module's weights."""
 
+import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from ..errors import InputError
-from . import names
+from . import key_map
+from .state_dict import Delta, Weight
 from .tensors import Stored, read_headers, read_metadata
 from .text import read_mapping
-from .weights import Delta
 
 _PREFIX = re.compile(r"^((base_model|model|diffusion_model|transformer(_2)?|unet)\.)*(lora_(unet|transformer)_+)?")
 _ROLES = {
@@ -34,13 +33,13 @@ _OTHER_ADAPTERS = {
 }
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     name: str  # ours
     shape: tuple[int, ...]
-    pieces: list[names.Piece]
+    pieces: list[key_map.Piece]
 
 
-class Lora:
+class LoraFile:
     """A file's tensors, grouped by layer. Each method that matches them notes which it used."""
 
     def __init__(self, file: Path, alpha: float | None = None) -> None:
@@ -60,9 +59,9 @@ class Lora:
                 if found and self._layers.setdefault(found[1], {}).setdefault(role, key) != key:
                     raise InputError(f"{file} holds more than one adapter for {found[1]}")
 
-    def deltas(self, module: nn.Module, component: str, scale: float) -> dict[str, list[Delta]]:
+    def deltas(self, places: Mapping[str, Place], component: str, scale: float) -> dict[str, list[Delta]]:
         """By our parameter names. A file that has layers for both experts gives each its own."""
-        places, changes = _places(module), dict[str, list[Delta]]()
+        changes: dict[str, list[Delta]] = {}
         paired = any(layer.startswith("transformer_2.") for layer in self._layers)
         for layer, keys in self._layers.items():
             if paired and layer.startswith("transformer_2.") != (component == "transformer_2"):
@@ -80,7 +79,7 @@ class Lora:
                     changes.setdefault(place.name, []).extend(self._change(layer, role, place, scale))
         return changes
 
-    def _change(self, layer: str, role: str, place: _Place, scale: float) -> list[Delta]:
+    def _change(self, layer: str, role: str, place: Place, scale: float) -> list[Delta]:
         keys, rows, columns = self._layers[layer], sum(piece.rows for piece in place.pieces), math.prod(place.shape[1:])
         tensor, down = self._stored[keys[role]], None
         if role.startswith("up"):
@@ -127,13 +126,14 @@ def _flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _places(module: nn.Module) -> dict[str, _Place]:
-    places: dict[str, _Place] = {}
-    for spelling in names.spellings(module):
-        for name, parameter in module.named_parameters():
-            pieces = names.pieces(spelling, name, len(parameter))
-            for key in {piece.key for piece in pieces}:
-                places.setdefault(_flat(key), _Place(name, tuple(parameter.shape), [p for p in pieces if p.key == key]))
+def places_of(weights: Iterable[Weight], key_maps: Sequence[key_map.KeyMap]) -> dict[str, Place]:
+    """Where in a module each key of each naming belongs."""
+    places: dict[str, Place] = {}
+    for naming, weight in itertools.product(key_maps, weights):
+        name = weight.names[0]
+        pieces = key_map.pieces(naming, name, weight.shape[0])
+        for key in {piece.key for piece in pieces}:
+            places.setdefault(_flat(key), Place(name, weight.shape, [p for p in pieces if p.key == key]))
     return places
 
 

@@ -84,6 +84,32 @@ def writing(path: Path, first: Media, total: int, quality: int | None = None) ->
             _write_pictures(whole, partial, suffix, settings, 75 if quality is None else quality)
 
 
+class ChunkFiles(contextlib.AbstractContextManager):
+    """Writes outputs as their chunks come, which may be interleaved. Leaving it discards any that are unfinished."""
+
+    def __init__(self, path_of: Callable[[int], Path], frames: int, quality: int | None) -> None:
+        self._path_of = path_of
+        self._frames = frames
+        self._quality = quality
+        self.unfinished: dict[int, tuple[Path, contextlib.ExitStack, Callable[[Media], None]]] = {}
+
+    def add(self, number: int, chunk: Media) -> None:
+        if number not in self.unfinished:
+            path = self._path_of(number)
+            file = contextlib.ExitStack()
+            self.unfinished[number] = path, file, file.enter_context(writing(path, chunk, self._frames, self._quality))
+        self.unfinished[number][2](chunk)
+
+    def finish(self, number: int) -> Path:
+        path, file, _ = self.unfinished.pop(number)
+        file.close()
+        return path
+
+    def __exit__(self, *exception: object) -> None:
+        while self.unfinished:
+            self.unfinished.popitem()[1][1].__exit__(GeneratorExit, GeneratorExit(), None)
+
+
 def joined(chunks: Sequence[Media]) -> dict[str, Any]:
     """The frames and the latents of consecutive chunks."""
     latents = [chunk.latents for chunk in chunks if chunk.latents is not None]

@@ -1,12 +1,13 @@
 """Tensors as files store them: safetensors, GGUF and pickles. Headers are read at once, values when asked for."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
-import threading
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,12 @@ SUFFIXES = (".safetensors", ".sft", ".gguf", *PICKLES)
 # Where trainers put the weights in a pickle, by preference.
 _CONTAINERS = ("generator", "generator_lora", "state_dict", "model", "module")
 _WEIGHT_SCALES = (".scale_weight", ".weight_scale")
-# These describe how to quantise activations. We widen the weights instead, and so have no use for them.
+# These describe how to quantise activations. We dequantise the weights instead, and so have no use for them.
 _ACTIVATION_NOTES = (".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
 # Small enough to stay in the processor's cache between reading and converting.
 _CHUNK_BYTES = 4 * 2**20
-_per_thread = threading.local()
+# Enough to fill an NVMe drive's queue, or a socket's memory bandwidth.
+_MOST_READERS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,73 +46,101 @@ class Stored:
     unpickled: Tensor | None = None  # its bytes, where the file has no offsets that we know
 
     @property
-    def readable(self) -> bool:
-        return self.kind in PLAIN or self.kind in FP8 or self.kind.startswith(gguf_files.PREFIX)
+    def quantized(self) -> bool:
+        return self.kind in FP8 or self.kind.startswith(gguf_files.PREFIX) or self.scale is not None
 
     @property
-    def quantised(self) -> bool:
-        return self.kind not in PLAIN or self.scale is not None
+    def readable(self) -> bool:
+        return self.kind in PLAIN or self.quantized
 
     def rows(self, start: int, count: int) -> "Stored":
-        size = self.nbytes // self.shape[0]
+        first, end = (row * self.nbytes // self.shape[0] for row in (start, start + count))
         scale = self.scale if self.scale is None or len(self.scale) == 1 else self.scale[start : start + count]
-        shape, offset = (count, *self.shape[1:]), self.offset + start * size
-        return dataclasses.replace(self, shape=shape, offset=offset, nbytes=count * size, scale=scale)
+        shape = count, *self.shape[1:]
+        return dataclasses.replace(self, shape=shape, offset=self.offset + first, nbytes=end - first, scale=scale)
+
+    def check_unchanged(self) -> None:
+        try:
+            unchanged = _stamp(self.file) == self.stamp
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if not unchanged:
+            raise RunError(f"{self.file} has changed since it was opened; load the model again")
+
+    def _unreadable(self, error: OSError) -> RunError:
+        return RunError(f"{self.file} can no longer be read ({error.strerror}); load the model again")
 
     def read_bytes(self, target: Tensor, skip: int = 0) -> Tensor:
-        """Fill flat uint8 `target`. Reading, unlike mapping, leaves no pages of the file in this process."""
+        """Fill `target`, flat uint8 on the CPU. Reading, unlike mapping, leaves no page of the file in this process."""
         if self.unpickled is not None:
-            return target.copy_(self.unpickled[self.offset + skip :][: len(target)])
-        if target.device != torch.device("cpu"):
-            return target.copy_(self.read_bytes(_host_bytes(len(target)), skip))
-        try:
-            with self.file.open("rb") as file:
-                file.seek(self.offset + skip)
-                if _stamp(file.fileno()) == self.stamp and file.readinto(target.numpy().data) == len(target):
-                    return target
-        except OSError as error:
-            raise RunError(f"{self.file} can no longer be read ({error.strerror}); load the model again") from None
-        raise RunError(f"{self.file} has changed since it was opened; load the model again")
+            self.check_unchanged()  # A pickle is mapped, and touching a page past its new end would kill us.
+            target.copy_(self.unpickled[self.offset + skip :][: len(target)])
+        else:
+            try:
+                with self.file.open("rb") as file:
+                    file.seek(self.offset + skip)
+                    file.readinto(target.numpy().data)
+            except OSError as error:
+                raise self._unreadable(error) from None
+        self.check_unchanged()
+        return target
 
-    def widened(self, raw: Tensor) -> Tensor:
+    def dequantize(self, raw: Tensor) -> Tensor:
         """The values of these bytes, on their device."""
         if self.kind.startswith(gguf_files.PREFIX):
-            return gguf_files.widened(raw, self.kind).view(self.shape)
+            return gguf_files.dequantize(raw, self.kind).view(self.shape)
         values = raw.view(PLAIN.get(self.kind) or FP8[self.kind])
         if self.scale is None:
             return values.view(self.shape)
         return (values.float().view(self.shape[0], -1) * self.scale.to(raw.device, non_blocking=True)).view(self.shape)
 
     def read(self) -> Tensor:
-        return self.widened(self.read_bytes(_host_bytes(self.nbytes)))
+        return self.dequantize(self.read_bytes(torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")))
 
-    def read_into(self, target: Tensor) -> None:
-        """`target` is contiguous, with as many elements, of any dtype and on any device."""
-        flat = target.view(-1)
-        if self.quantised:
-            flat.copy_(self.read().view(-1))
-        elif target.dtype == PLAIN[self.kind] and target.device == torch.device("cpu"):
-            self.read_bytes(flat.view(torch.uint8))
-        else:
-            staging, size = _staging(), PLAIN[self.kind].itemsize
-            for start in range(0, self.nbytes, _CHUNK_BYTES):
-                chunk = self.read_bytes(staging[: self.nbytes - start], start).view(PLAIN[self.kind])
-                flat[start // size :][: len(chunk)].copy_(chunk)
+    def as_bytes(self) -> "Stored":
+        return dataclasses.replace(self, shape=(self.nbytes,), kind="U8", scale=None)
 
 
-def _host_bytes(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device="cpu")
+def read_together(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
+    """Fill each flat target, of any dtype, on several threads. All the targets are on one device."""
+    chunks: list[tuple[Stored, int, Tensor]] = []
+    for stored, target in pairs:
+        if stored.quantized:
+            target.copy_(stored.read().view(-1))
+        elif stored.nbytes:
+            size = stored.nbytes // len(target)
+            step = _CHUNK_BYTES // size
+            chunks += [(stored, start * size, target[start : start + step]) for start in range(0, len(target), step)]
+    if not chunks:
+        return
+    device = chunks[0][2].device
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    readers = min(_MOST_READERS, os.cpu_count() or 1, sum(chunk[2].nbytes for chunk in chunks) // _CHUNK_BYTES)
+    if readers < 2:
+        return _read_chunks(chunks, stream)
+    # Neighbouring chunks stay with one reader, so that the system's read-ahead serves it.
+    share = -(-len(chunks) // readers)
+    with ThreadPoolExecutor(readers, "ditfuse-read") as pool:
+        for work in [pool.submit(_read_chunks, chunks[at : at + share], stream) for at in range(0, len(chunks), share)]:
+            work.result()
 
 
-def _staging() -> Tensor:
-    """One for each thread, since making one for each tensor leaves holes all over the heap."""
-    if not hasattr(_per_thread, "staging"):
-        with torch.inference_mode(False):
-            _per_thread.staging = _host_bytes(_CHUNK_BYTES)
-    return _per_thread.staging
+def _read_chunks(chunks: Sequence[tuple[Stored, int, Tensor]], stream: torch.cuda.Stream | None) -> None:
+    """Each is a stored tensor, a byte to start from, and a target. What must be converted or uploaded is staged."""
+    if stream:
+        torch.cuda.set_device(stream.device)  # A new thread starts on GPU 0, and would open a context there.
+    with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=stream is not None)
+        for stored, skip, target in chunks:
+            dtype = PLAIN.get(stored.kind, torch.uint8)
+            if target.is_cpu and target.dtype == dtype:
+                stored.read_bytes(target.view(torch.uint8), skip)
+            else:
+                values = stored.read_bytes(staging[: len(target) * dtype.itemsize], skip).view(dtype)
+                target.copy_(values.to(target.device))
 
 
-def _stamp(file: Path | int) -> tuple[int, int]:
+def _stamp(file: Path) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns
 
@@ -150,7 +180,9 @@ def _header(file: Path) -> tuple[dict[str, Any], int]:
 
 
 def _safetensors(file: Path) -> dict[str, Stored]:
-    (header, base), stamp, stored = _header(file), _stamp(file), {}
+    stamp = _stamp(file)
+    header, base = _header(file)
+    stored = {}
     for name, entry in header.items():
         if name != "__metadata__":
             start, end = entry["data_offsets"]
@@ -181,13 +213,15 @@ def _unpickled(file: Path) -> tuple[dict[Any, Any], dict[str, str]]:
 
 
 def _pickle(file: Path) -> dict[str, Stored]:
+    stamp = _stamp(file)
     content = _unpickled(file)[0]
-    kinds, stored = {dtype: kind for kind, dtype in (PLAIN | FP8).items()}, {}
+    kinds = {dtype: kind for kind, dtype in (PLAIN | FP8).items()}
+    stored = {}
     for name, value in content.items():
         if isinstance(value, (Tensor, int, float)) and (isinstance(value, Tensor) or str(name).endswith(".alpha")):
             tensor = torch.as_tensor(value).detach()
             kind, raw = kinds.get(tensor.dtype, str(tensor.dtype)), tensor.contiguous().view(-1).view(torch.uint8)
-            stored[str(name)] = Stored(file, tuple(tensor.shape), kind, nbytes=len(raw), unpickled=raw)
+            stored[str(name)] = Stored(file, tuple(tensor.shape), kind, nbytes=len(raw), stamp=stamp, unpickled=raw)
     return stored
 
 

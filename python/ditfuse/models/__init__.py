@@ -1,1 +1,1 @@
-"""The diffusion transformers: tensors in, tensors out."""
+"""The networks: tensors in, tensors out. They know nothing of backends, files, offload or ranks."""

@@ -1,17 +1,17 @@
 """The FLUX.1 and FLUX.2 transformers: double blocks, then single ones."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .embeddings import Rotation, grid_rotation, timestep_features
-from .joint import DIFFUSERS_NAMES, JointDiT, JointText, Style
-from .layers import Linear, Mlp, Shapes, configured, silu_, swiglu_
-from .shortcuts import Time
+from .context import Context
+from .layers import Linear, Mlp, grid_positions, silu_, swiglu_, timestep_features
+from .loading import LoadSpec, Shapes, key_maps, read_config
+from .mmdit import DIFFUSERS_NAMES, FP32_NAMES, BlockConfig, MMDiT, MMDiTCond
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FluxConfig:
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "FluxConfig":
-        return configured(FluxConfig, values, patch_size=1)
+        return read_config(FluxConfig, values, patch_size=1)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Flux2Config:
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "Flux2Config":
-        return configured(Flux2Config, values, patch_size=1)
+        return read_config(Flux2Config, values, patch_size=1)
 
 
 _AUTHORS_NAMES = {
@@ -89,19 +89,19 @@ _AUTHORS_NAMES = {
 }
 
 
-def _names(embedders: str, own: dict[str, str]) -> dict[str, tuple[str, str]]:
+def _load_spec(embedders: str, own: dict[str, str]) -> LoadSpec:
     words = DIFFUSERS_NAMES | {"image_embedding": "x_embedder", "text_embedding": "context_embedder"}
     words |= {"image.mlp": "ff", "text.mlp": "ff_context", **own}
     for ours, theirs in (("time", "timestep"), ("guidance", "guidance"), ("pooled", "text")):
         words[f"{ours}_embedding.up"] = f"{embedders}.{theirs}_embedder.linear_1"
         words[f"{ours}_embedding.down"] = f"{embedders}.{theirs}_embedder.linear_2"
-    return {ours: (word, _AUTHORS_NAMES[ours]) for ours, word in words.items()}
+    return LoadSpec(key_maps({ours: (word, _AUTHORS_NAMES[ours]) for ours, word in words.items()}), fp32=FP32_NAMES)
 
 
 def _stored_sizes(stored: Shapes) -> dict[str, Any]:
-    (width, channels), (head,) = stored.shape("image_embedding.weight"), stored.shape("double_blocks.0.text.q_weight")
+    width, channels = stored.shape("image_embedding.weight")
     return {
-        "num_attention_heads": width // head,
+        "num_attention_heads": width // stored.shape("double_blocks.0.text.q_weight")[0],
         "num_layers": stored.depth("double_blocks"),
         "num_single_layers": stored.depth("single_blocks"),
         "in_channels": channels,
@@ -110,8 +110,8 @@ def _stored_sizes(stored: Shapes) -> dict[str, Any]:
     }
 
 
-class FluxDiT(JointDiT):
-    checkpoint_names: ClassVar = _names(
+class FluxDiT(MMDiT):
+    load_spec = _load_spec(
         "time_text_embed",
         {
             "image.modulation": "norm1.linear",
@@ -123,31 +123,29 @@ class FluxDiT(JointDiT):
     )
 
     def __init__(self, config: FluxConfig) -> None:
-        style, depths = (
-            Style(config.num_attention_heads, config.attention_head_dim),
-            (config.num_layers, config.num_single_layers),
-        )
-        super().__init__(style, depths, config.in_channels, config.joint_attention_dim, patch=2)
-        self.config, width = config, style.width
-        self.pooled_embedding = Mlp(config.pooled_projection_dim, width, width, silu_)
-        self.guidance_embedding = Mlp(self.features, width, width, silu_) if config.guidance_embeds else None
+        block = BlockConfig(config.num_attention_heads, config.attention_head_dim)
+        depths = config.num_layers, config.num_single_layers
+        super().__init__(block, depths, config.in_channels, config.joint_attention_dim)
+        self.config = config
+        self.axes_dim = config.axes_dims_rope
+        self.pooled_embedding = Mlp(config.pooled_projection_dim, self.width, self.width, silu_)
+        self.guidance_embedding = Mlp(256, self.width, self.width, silu_) if config.guidance_embeds else None
 
     def resized(self, stored: Shapes) -> "FluxDiT":
         pooled = stored.shape("pooled_embedding.up.weight")[1]
         return FluxDiT(dataclasses.replace(self.config, pooled_projection_dim=pooled, **_stored_sizes(stored)))
 
-    def time_offset(self, text: JointText) -> Tensor:
-        assert text.pooled is not None
-        return self.pooled_embedding(text.pooled.float()) + _guidance(self.guidance_embedding, text)
+    def embed_vector(self, cond: MMDiTCond) -> Tensor:
+        assert cond.pooled is not None
+        return self.pooled_embedding(cond.pooled.float()) + _embed_guidance(self.guidance_embedding, cond)
 
-    def rotations(self, words: int, rows: int, columns: int, device: torch.device) -> tuple[Rotation, Rotation]:
-        axes: list[Any] = [[[0] * words, [0], [0]], [[0], range(rows), range(columns)]]
-        text, image = (grid_rotation(positions, self.config.axes_dims_rope, device) for positions in axes)
-        return text, image
+    def positions(self, text_len: int, grids: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        images = [grid_positions([n], range(rows), range(columns)) for n, (rows, columns) in enumerate(grids)]
+        return grid_positions([0] * text_len, [0], [0]), torch.cat(images)
 
 
-class Flux2DiT(JointDiT):
-    checkpoint_names: ClassVar = _names(
+class Flux2DiT(MMDiT):
+    load_spec = _load_spec(
         "time_guidance_embed",
         {
             "up": "linear_in",
@@ -160,14 +158,21 @@ class Flux2DiT(JointDiT):
         },
     )
 
+    patch = 1  # Its VAE's latents are patches already.
+
     def __init__(self, config: Flux2Config) -> None:
-        heads, features = (config.num_attention_heads, config.attention_head_dim), config.timestep_guidance_channels
-        style = Style(*heads, config.mlp_ratio, swiglu_, bias=False, own_modulation=False, eps=config.eps)
+        sizes = config.num_attention_heads, config.attention_head_dim, config.mlp_ratio
+        block = BlockConfig(*sizes, swiglu_, bias=False, own_modulation=False, eps=config.eps)
         depths = config.num_layers, config.num_single_layers
-        super().__init__(style, depths, config.in_channels, config.joint_attention_dim, 1, features)
-        self.config, width = config, style.width
+        features = config.timestep_guidance_channels
+        super().__init__(block, depths, config.in_channels, config.joint_attention_dim, features)
+        self.config = config
+        self.axes_dim = config.axes_dims_rope
+        self.theta = config.rope_theta
+        width = self.width
         self.guidance_embedding = Mlp(features, width, width, silu_, bias=False) if config.guidance_embeds else None
-        self.text_modulation, self.image_modulation = Linear(width, 6 * width, False), Linear(width, 6 * width, False)
+        self.text_modulation = Linear(width, 6 * width, False)
+        self.image_modulation = Linear(width, 6 * width, False)
         self.single_modulation = Linear(width, 3 * width, False)
 
     def resized(self, stored: Shapes) -> "Flux2DiT":
@@ -175,20 +180,19 @@ class Flux2DiT(JointDiT):
         # A little over, so that rounding down finds the size again.
         return Flux2DiT(dataclasses.replace(self.config, mlp_ratio=(hidden + 0.5) / width, **_stored_sizes(stored)))
 
-    def time_offset(self, text: JointText) -> Tensor | float:
-        return _guidance(self.guidance_embedding, text)
+    def embed_vector(self, cond: MMDiTCond) -> Tensor | float:
+        return _embed_guidance(self.guidance_embedding, cond)
 
-    def block_times(self, time: Time) -> tuple[Time, ...]:
-        return time.then(self.text_modulation), time.then(self.image_modulation), time.then(self.single_modulation)
+    def block_times(self, time: Tensor, ctx: Context) -> tuple[Tensor, ...]:
+        layers = self.text_modulation, self.image_modulation, self.single_modulation
+        return tuple(ctx.per_step(layer, time) for layer in layers)
 
-    def rotations(self, words: int, rows: int, columns: int, device: torch.device) -> tuple[Rotation, Rotation]:
-        axes: list[Any] = [[[0], [0], [0], range(words)], [[0], range(rows), range(columns), [0]]]
-        widths, base = self.config.axes_dims_rope, self.config.rope_theta
-        text, image = (grid_rotation(positions, widths, device, base) for positions in axes)
-        return text, image
+    def positions(self, text_len: int, grids: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        images = [grid_positions([10 * n], range(rows), range(columns), [0]) for n, (rows, columns) in enumerate(grids)]
+        return grid_positions([0], [0], [0], range(text_len)), torch.cat(images)
 
 
-def _guidance(embedding: Mlp | None, text: JointText) -> Tensor | float:
-    if embedding is None or text.guidance is None:
+def _embed_guidance(embedding: Mlp | None, cond: MMDiTCond) -> Tensor | float:
+    if embedding is None or cond.guidance is None:
         return 0.0
-    return embedding(timestep_features(text.guidance * 1000, embedding.up.in_features))
+    return embedding(timestep_features(cond.guidance * 1000, embedding.up.in_features))

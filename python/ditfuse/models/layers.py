@@ -1,17 +1,17 @@
-"""What the DiTs share. They are for inference, and overwrite their own activations wherever they can.
+"""What the DiTs share. They are for inference, and overwrite their own activations wherever they can."""
 
-A module's `compilable` names its methods that only compute: they touch no cache and no other rank.
-"""
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
-
+import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..nn import RotaryEmbedding
 
-Config = TypeVar("Config")
+Rope = tuple[Tensor, Tensor]  # cos and sin, each [tokens, channels / 2]
+Activation = Callable[[Tensor], Tensor]
 
 
 class Linear(nn.Linear):
@@ -24,9 +24,9 @@ class Linear(nn.Linear):
         """The weight as it is multiplied."""
         return self.weight
 
-    def fp8_input(self, like: Tensor) -> ops.Fp8 | None:
-        """For the kernel before this layer to write into, if the product is made in fp8."""
-        return ops.Fp8.empty_like(like) if self.multiplies_fp8 else None
+    def input_buffer(self, like: Tensor, spare: Tensor | None = None) -> Any:
+        """The `out` for the kernel before this layer: `spare`, unless the product wants its input quantised."""
+        return ops.Fp8.empty_like(like) if self.multiplies_fp8 else spare
 
 
 def gelu_(x: Tensor) -> Tensor:
@@ -42,36 +42,38 @@ def swiglu_(x: Tensor) -> Tensor:
     return ops.swiglu(x, out=x[..., : x.shape[2] // 2])
 
 
-Activation = Callable[[Tensor], Tensor]
-
-
 class Mlp(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, activation: Activation = gelu_, bias: bool = True):
         super().__init__()
         self.activation = activation
-        self.up, self.down = Linear(inputs, hidden * (1 + (activation is swiglu_)), bias), Linear(hidden, outputs, bias)
+        self.up = Linear(inputs, 2 * hidden if activation is swiglu_ else hidden, bias)
+        self.down = Linear(hidden, outputs, bias)
 
     def forward(self, x: Tensor | ops.Fp8) -> Tensor:
         if self.down.multiplies_fp8 and self.activation in (gelu_, swiglu_):
-            wide, activate = self.up(x), ops.bias_gelu if self.activation is gelu_ else ops.swiglu
-            return self.down(activate(wide, out=self.down.fp8_input(wide[..., : self.down.in_features])))
+            activate = ops.bias_gelu if self.activation is gelu_ else ops.swiglu
+            hidden = self.up(x)
+            return self.down(activate(hidden, out=self.down.input_buffer(hidden[..., : self.down.in_features])))
         return self.down(self.up(x, gelu=True) if self.activation is gelu_ else self.activation(self.up(x)))
 
 
-class Shapes(Protocol):
-    """What a set of weights shows of a model's sizes, by the model's own names."""
-
-    def has(self, name: str) -> bool: ...
-
-    def shape(self, name: str) -> tuple[int, ...]: ...
-
-    def depth(self, blocks: str) -> int: ...
+def ones(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.ones(shape))
 
 
-def configured(kind: type[Config], values: Mapping[str, Any], **required: Any) -> Config:
-    """A config dataclass from the keys that it knows. `required` are switches that we have one setting of."""
-    for key, value in required.items():
-        if values.get(key, value) != value:
-            raise ValueError(f"{key} is {values[key]}, and only {value} is supported")
-    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    return kind(**{name: values[name] for name in known if name in values})
+def timestep_features(timesteps: Tensor, width: int) -> Tensor:
+    """[..., width]: cosines, then sines."""
+    half = width // 2
+    frequencies = (-math.log(10000) * torch.arange(half, dtype=torch.float32, device=timesteps.device) / half).exp()
+    angles = timesteps.float()[..., None] * frequencies
+    return torch.cat((angles.cos(), angles.sin()), -1)
+
+
+def grid_positions(*axes: Iterable[float]) -> Tensor:
+    """[tokens, axes] on the CPU: every combination of the axes' positions, in row-major order."""
+    columns = [torch.tensor(list(axis), dtype=torch.float64, device="cpu") for axis in axes]
+    return torch.cartesian_prod(*columns).view(-1, len(axes))
+
+
+def rope_table(positions: Tensor, axes_dim: Sequence[int], device: torch.device, theta: float = 10000) -> Rope:
+    return RotaryEmbedding(axes_dim, theta)(positions.to(device))

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .embeddings import Rotation, axis_rotation
-from .layers import Linear, configured
-from .shortcuts import NO_SHORTCUTS, Shortcuts
-from .tokens import Tokens
-from .wan import WanDiT, WanLayout, WanText
+from .context import Context, TokenSequence
+from .layers import Linear, Rope, grid_positions, ones, rope_table
+from .loading import LoadSpec, read_config, same_names
+from .wan import WanCond, WanDiT, WanLayout
 
 EPS = 1e-6
 
@@ -29,7 +28,7 @@ class BridgeConfig:
     @staticmethod
     def read(values: Mapping[str, Any]) -> "BridgeConfig":
         off = dict.fromkeys(("apply_first_frame_bias_in_rope", "pooled_adaln", "trainable_condition_scale"), False)
-        return configured(BridgeConfig, values, interaction_strategy="full", apply_cross_rope=True, **off)
+        return read_config(BridgeConfig, values, interaction_strategy="full", apply_cross_rope=True, **off)
 
 
 class MovaLayout(NamedTuple):
@@ -37,30 +36,32 @@ class MovaLayout(NamedTuple):
 
     video: WanLayout
     audio: WanLayout
-    video_clock: Rotation
-    audio_clock: Rotation
+    video_clock: Rope
+    audio_clock: Rope
 
 
 class Conditioner(nn.Module):
     """One direction of the bridge: what a stream reads from the other."""
 
-    def __init__(self, width: int, other_width: int, head_size: int) -> None:
+    def __init__(self, width: int, other_width: int, head_dim: int) -> None:
         super().__init__()
-        self.heads, self.y_norm = width // head_size, nn.LayerNorm(other_width)
-        self.q, self.kv, self.out = Linear(width, width), Linear(other_width, 2 * width), Linear(width, width)
-        self.q_weight, self.k_weight = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.heads = width // head_dim
+        self.y_norm = nn.LayerNorm(other_width)
+        self.q = Linear(width, width)
+        self.kv = Linear(other_width, 2 * width)
+        self.out = Linear(width, width)
+        self.q_weight = ones(width)
+        self.k_weight = ones(width)
 
-    def forward(self, x: Tensor, other: Tensor, clock: Rotation, other_clock: Rotation, others: Tokens) -> Tensor:
+    def forward(self, x: Tensor, other: Tensor, clock: Rope, other_clock: Rope, others: TokenSequence) -> Tensor:
         other = ops.norm_modulate(other, weight=self.y_norm.weight, bias=self.y_norm.bias, eps=EPS)
-        q, (k, v) = (
-            self.q(x).unflatten(-1, (self.heads, -1)),
-            self.kv(other).unflatten(-1, (2, self.heads, -1)).unbind(2),
-        )
-        for rows, weight, rotation in ((q, self.q_weight, clock), (k, self.k_weight, other_clock)):
-            flat = rows.flatten(2)
+        q = self.q(x).unflatten(-1, (self.heads, -1))
+        k, v = self.kv(other).unflatten(-1, (2, self.heads, -1)).unbind(2)
+        for heads, weight, rope in ((q, self.q_weight, clock), (k, self.k_weight, other_clock)):
+            flat = heads.flatten(2)
             ops.norm_modulate(flat, weight=weight, eps=EPS, rms=True, out=flat)
-            ops.rope(rows, *rotation, interleaved=False, out=rows)
-        return self.out(others.attended_by(q, k, v).flatten(2))
+            ops.rope(heads, *rope, interleaved=False, out=heads)
+        return self.out(others.cross_attention(q, k, v).flatten(2))
 
 
 class BridgeLayer(nn.Module):
@@ -70,58 +71,74 @@ class BridgeLayer(nn.Module):
         self.to_audio = Conditioner(config.audio_hidden_dim, config.visual_hidden_dim, config.head_dim)
 
     def forward(self, video: Tensor, audio: Tensor, layout: MovaLayout) -> None:
-        heard = self.to_video(video, audio, layout.video_clock, layout.audio_clock, layout.audio.tokens)
-        seen = self.to_audio(audio, video, layout.audio_clock, layout.video_clock, layout.video.tokens)
-        video += heard
-        audio += seen
+        from_audio = self.to_video(video, audio, layout.video_clock, layout.audio_clock, layout.audio.sequence)
+        from_video = self.to_audio(audio, video, layout.audio_clock, layout.video_clock, layout.video.sequence)
+        video += from_audio
+        audio += from_video
+
+
+def _authors_keys(name: str) -> list[str]:
+    """The checkpoint has a list for each direction. One list of pairs can be streamed in the order it runs."""
+    _, layer, direction, part, *ending = name.split(".")
+    prefix = f"{'audio_to_video' if direction == 'to_video' else 'video_to_audio'}_conditioners.{layer}"
+    inner = {"q": "q", "kv": "k v", "out": "o", "q_weight": "norm_q", "k_weight": "norm_k"}
+    words = ["inner." + word for word in inner[part].split()] if part in inner else [part]
+    return [".".join((prefix, word, *(ending or ["weight"]))) for word in words]
 
 
 class Bridge(nn.Module):
-    fp32_names = "y_norm"
-    _WORDS: ClassVar = {"q": "q", "kv": "k v", "out": "o", "q_weight": "norm_q", "k_weight": "norm_k"}
+    load_spec = LoadSpec((same_names, _authors_keys), fp32="y_norm")
 
     def __init__(self, config: BridgeConfig) -> None:
         super().__init__()
-        self.config, depth = config, min(config.visual_layers, config.audio_layers)
-        self.layers = nn.ModuleList(BridgeLayer(config) for _ in range(depth))
-        self.other_spellings = [self._stored_names]
-
-    def _stored_names(self, name: str) -> list[str]:
-        """The checkpoint has a list for each direction. One list of pairs can be streamed in the order it runs."""
-        _, layer, direction, part, *ending = name.split(".")
-        prefix = f"{'audio_to_video' if direction == 'to_video' else 'video_to_audio'}_conditioners.{layer}"
-        words = ["inner." + word for word in self._WORDS[part].split()] if part in self._WORDS else [part]
-        return [".".join((prefix, word, *(ending or ["weight"]))) for word in words]
-
-    def layout(self, video: WanLayout, grid: Sequence[int], latent_fps: float, audio: WanDiT, steps: int) -> MovaLayout:
-        """Both streams are put on one clock, which ticks once for each of the audio's `steps`."""
-        config, device = self.config, video.rotation[0].device
-        frames = axis_rotation((f * config.audio_fps / latent_fps for f in range(grid[0])), config.head_dim, device)
-        cos, sin = (video.tokens.take(table.repeat_interleave(grid[1] * grid[2], 0), 0) for table in frames)
-        own = WanLayout(Tokens(steps), axis_rotation(range(steps), audio.config.attention_head_dim, device))
-        return MovaLayout(video, own, (cos, sin), axis_rotation(range(steps), config.head_dim, device))
+        self.config = config
+        self.layers = nn.ModuleList(BridgeLayer(config) for _ in range(min(config.visual_layers, config.audio_layers)))
 
 
-@torch.no_grad()
-def velocities(
-    networks: Sequence[Any],
-    latents: Sequence[Tensor],
-    timesteps: Sequence[Tensor],
-    texts: Sequence[WanText],
-    layout: MovaLayout,
-    shortcuts: Shortcuts = NO_SHORTCUTS,
-) -> tuple[Tensor, Tensor]:
-    """Networks are the video tower, the audio tower and the bridge. The rest are pairs, with audio as [B, C, L]."""
-    (video, audio, bridge), sound = networks, latents[1][..., None, None]
-    x, x_time, x_head_time = video.embed(latents[0], timesteps[0], texts[0], layout.video, shortcuts)
-    y, y_time, y_head_time = audio.embed(sound, timesteps[1], texts[1], layout.audio, shortcuts)
+class MovaCond(NamedTuple):
+    text: WanCond
+    latent_fps: float  # the video's latent frames in a second
 
-    def run(layer: int) -> None:
-        if layer < len(bridge.layers):
-            bridge.layers[layer](x, y, layout)
-            audio.blocks[layer](y, y_time, texts[1], layout.audio, shortcuts)
-        video.blocks[layer](x, x_time, texts[0], layout.video, shortcuts)
 
-    shortcuts.blocks(run, len(video.blocks), x, y)
-    picture = video.head(x, x_head_time, latents[0].shape, layout.video)
-    return picture, audio.head(y, y_head_time, sound.shape, layout.audio).flatten(2)
+class MovaDiT(NamedTuple):
+    """The three networks as one model. They are placed apart, since the video tower is one of two experts."""
+
+    video: WanDiT
+    audio: WanDiT
+    bridge: Bridge
+
+    @torch.no_grad()
+    def velocities(
+        self, latents: Sequence[Tensor], timesteps: Sequence[Tensor], cond: MovaCond, ctx: Context
+    ) -> tuple[Tensor, Tensor]:
+        """Latents and timesteps are the video's and the audio's, whose latents are [B, C, L]."""
+        video, audio, bridge = self
+        frames = latents[0]
+        sound = latents[1][..., None, None]  # Sound is a video whose frames are single points.
+        layout = ctx.once("layout", self.layout, frames, sound, cond, ctx)
+        video_cond = ctx.once(video, video.embed_cond, cond.text)
+        audio_cond = ctx.once(audio, audio.embed_cond, cond.text)
+        x = video.embed_patches(frames, layout.video).to(video_cond.text.dtype)
+        y = audio.embed_patches(sound, layout.audio).to(audio_cond.text.dtype)
+        video_time, video_block_time = video.embed_time(timesteps[0], layout.video)
+        audio_time, audio_block_time = audio.embed_time(timesteps[1], layout.audio)
+        for layer in ctx.run_blocks(range(len(video.blocks)), x, y):
+            if layer < len(bridge.layers):
+                bridge.layers[layer](x, y, layout)
+                audio.blocks[layer](y, audio_block_time, audio_cond, layout.audio, ctx)
+            video.blocks[layer](x, video_block_time, video_cond, layout.video, ctx)
+        x = video.head(x, video_time, frames.shape, layout.video)
+        return x, audio.head(y, audio_time, sound.shape, layout.audio).flatten(2)
+
+    def layout(self, frames: Tensor, sound: Tensor, cond: MovaCond, ctx: Context) -> MovaLayout:
+        """Both streams are put on one clock, which ticks once for each of the audio's latents."""
+        config = self.bridge.config
+        video = self.video.layout(frames, cond.text, ctx)
+        count, rows, columns = self.video.grid(frames.shape)
+        ticks = grid_positions(range(sound.shape[2]))
+        frame_ticks = grid_positions(frame * config.audio_fps / cond.latent_fps for frame in range(count))
+        token_ticks = video.sequence.shard(frame_ticks.repeat_interleave(rows * columns, 0), 0)
+        audio_rope = rope_table(ticks, [self.audio.config.attention_head_dim], sound.device)
+        video_clock = rope_table(token_ticks, [config.head_dim], sound.device)
+        audio_clock = rope_table(ticks, [config.head_dim], sound.device)
+        return MovaLayout(video, WanLayout(TokenSequence(len(ticks)), audio_rope), video_clock, audio_clock)

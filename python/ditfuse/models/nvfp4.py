@@ -11,7 +11,7 @@ def matrix_scale(largest: Tensor) -> Tensor:
     return largest.float() / (6 * 256)
 
 
-def quantised(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Two codes a byte, and the groups' scales as bytes. A group's largest maps to 6, or to 4 if that errs less."""
     groups, magnitudes = x.float().unflatten(-1, (-1, GROUP)), x.new_tensor(_MAGNITUDES, dtype=torch.float32)
     sizes, midpoints, tried = groups.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, []
@@ -35,6 +35,6 @@ def byte_values(device: torch.device) -> Tensor:
     return torch.tensor([(low, high) for high in signed for low in signed], device=device)
 
 
-def widened(codes: Tensor, scales: Tensor, scale: Tensor, table: Tensor) -> Tensor:
+def dequantize(codes: Tensor, scales: Tensor, scale: Tensor, table: Tensor) -> Tensor:
     steps = scales.view(torch.float8_e4m3fn).float() * scale
     return (table[codes.int()].view(*steps.shape, GROUP) * steps[..., None]).flatten(-2)

@@ -1,17 +1,17 @@
 """The Qwen-Image transformer: double blocks only."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import ops
-from .embeddings import Rotation, axis_rotation, grid_rotation, joined
-from .joint import DIFFUSERS_NAMES, JointDiT, Style
-from .layers import Shapes, configured
+from .layers import grid_positions, ones
+from .loading import LoadSpec, Shapes, key_maps, read_config
+from .mmdit import DIFFUSERS_NAMES, FP32_NAMES, BlockConfig, MMDiT
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class QwenImageConfig:
     @staticmethod
     def read(values: Mapping[str, Any]) -> "QwenImageConfig":
         off = dict.fromkeys(("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"), False)
-        return configured(QwenImageConfig, values, patch_size=2, **off)
+        return read_config(QwenImageConfig, values, patch_size=2, **off)
 
 
 _NAMES = DIFFUSERS_NAMES | {
@@ -40,31 +40,33 @@ _NAMES = DIFFUSERS_NAMES | {
 }
 
 
-class QwenImageDiT(JointDiT):
+class QwenImageDiT(MMDiT):
     # Its authors publish in diffusers' names.
-    checkpoint_names: ClassVar = {ours: (word,) for ours, word in _NAMES.items()}
+    load_spec = LoadSpec(key_maps({ours: [word] for ours, word in _NAMES.items()}), fp32=FP32_NAMES)
 
     def __init__(self, config: QwenImageConfig) -> None:
-        style = Style(config.num_attention_heads, config.attention_head_dim)
-        super().__init__(style, (config.num_layers, 0), config.in_channels, config.joint_attention_dim, patch=2)
-        self.config, self.text_weight = config, nn.Parameter(torch.ones(config.joint_attention_dim))
+        block = BlockConfig(config.num_attention_heads, config.attention_head_dim)
+        super().__init__(block, (config.num_layers, 0), config.in_channels, config.joint_attention_dim)
+        self.config = config
+        self.axes_dim = config.axes_dims_rope
+        self.text_weight = ones(config.joint_attention_dim)
 
     def resized(self, stored: Shapes) -> "QwenImageDiT":
         width, channels = stored.shape("image_embedding.weight")
         sizes: dict[str, Any] = {
-            "num_attention_heads": width // self.style.head_size,
+            "num_attention_heads": width // self.config.attention_head_dim,
             "num_layers": stored.depth("double_blocks"),
             "in_channels": channels,
             "joint_attention_dim": stored.shape("text_weight")[0],
         }
         return QwenImageDiT(dataclasses.replace(self.config, **sizes))
 
-    def embed_text(self, states: Tensor) -> Tensor:
-        return self.text_embedding(ops.norm_modulate(states, weight=self.text_weight, rms=True))
+    def embed_text(self, text: Tensor) -> Tensor:
+        return self.text_embedding(ops.norm_modulate(text, weight=self.text_weight, rms=True))
 
-    def rotations(self, words: int, rows: int, columns: int, device: torch.device) -> tuple[Rotation, Rotation]:
-        """The image is centred on the origin, and the text runs along the diagonal from its edge."""
-        widths, edge = self.config.axes_dims_rope, max(rows, columns) // 2
-        text = joined((axis_rotation(range(edge, edge + words), width, device) for width in widths), 1)
-        centred = [range(size // 2 - size, size // 2) for size in (rows, columns)]
-        return text, grid_rotation([[0], *centred], widths, device)
+    def positions(self, text_len: int, grids: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """Each image is centred on the origin, and the text runs along the diagonal from the widest one's edge."""
+        centred = [[range(size // 2 - size, size // 2) for size in grid] for grid in grids]
+        images = [grid_positions([n], rows, columns) for n, (rows, columns) in enumerate(centred)]
+        edge = max(map(max, grids)) // 2
+        return grid_positions(range(edge, edge + text_len)).expand(-1, 3), torch.cat(images)

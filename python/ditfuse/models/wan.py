@@ -3,18 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .embeddings import Rotation, grid_rotation, timestep_features
-from .key_cache import KeyCache
-from .layers import Linear, Mlp, Shapes, configured, silu_
-from .shortcuts import NO_SHORTCUTS, Shortcuts
-from .tokens import Grid, Split, Tokens
+from .context import Context, DiT, Grid, TokenSequence
+from .kv_cache import CausalBlock
+from .layers import Linear, Mlp, Rope, grid_positions, ones, rope_table, silu_, timestep_features
+from .loading import LoadSpec, Shapes, key_maps, read_config
+
+TEXT_LEN = 512
+CLIP_LEN = 257
 
 
 @dataclass(frozen=True)
@@ -49,168 +51,162 @@ class WanConfig:
                 "out_channels": values["out_dim"],
                 **values,
             }
-        return configured(WanConfig, values, pos_embed_seq_len=None)
+        return read_config(WanConfig, values, pos_embed_seq_len=None)
 
 
-@dataclass
-class WanText:
-    """One prompt's encoding, and what the model derives from it on the first step."""
-
-    states: Tensor  # [B, L, text_dim], in the model's dtype
+class WanCond(NamedTuple):
+    text: Tensor  # [B, L, text_dim], in the model's dtype
     key_bias: Tensor | None = None  # [B, L]
     image: Tensor | None = None  # [B, N, image_dim], from CLIP
-    embedded: list[Tensor] = field(default_factory=list)  # the text, then any image
-    keys_values: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    has_first_frame: bool = False  # Then that frame is at timestep 0.
+    causal: CausalBlock | None = None
 
 
 class WanLayout(NamedTuple):
-    """Where the tokens are."""
-
-    tokens: Tokens
-    rotation: Rotation
-    timestep_index: Tensor | None = None  # [S]: which timestep each has, if there are several
-    cache: KeyCache | None = None  # of earlier blocks of frames, for a causal model
+    sequence: TokenSequence
+    rope: Rope
+    timestep_index: Tensor | None = None  # [S]: 0 for the tokens of a first frame that is given, else 1
+    relative_rope: tuple[Rope, Rope] | None = None  # for every slot of a KV cache, and for the whole block
 
 
 class SelfAttention(nn.Module):
-    compilable = ("_projected",)
-
-    def __init__(self, config: WanConfig, layer: int) -> None:
+    def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.layer, self.heads, self.eps, width = layer, config.num_attention_heads, config.eps, config.width
-        self.qkv, self.out = Linear(width, 3 * width), Linear(width, width)
-        self.q_weight, self.k_weight = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.eps = config.eps
+        self.qkv = Linear(config.width, 3 * config.width)
+        self.out = Linear(config.width, config.width)
+        self.q_weight = ones(config.width)
+        self.k_weight = ones(config.width)
 
-    def _normalise(self, q: Tensor, k: Tensor, rotation: Rotation | None, k_out: Tensor) -> None:
-        cos, sin = rotation or (None, None)
+    def norm_rope(self, q: Tensor, k: Tensor, rope: Rope | None, k_out: Tensor) -> None:
+        cos, sin = rope or (None, None)
         ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, eps=self.eps, out=(q, k_out))
-
-    def _projected(self, x: Tensor, table: Tensor, index: Tensor | None, rotation: Rotation | None) -> Tensor:
-        """q, k and v side by side. Without a rotation, q and k are not yet normalised."""
-        y = ops.norm_modulate(x, table[:, :, 1], table[:, :, 0], eps=self.eps, index=index, out=self.qkv.fp8_input(x))
-        qkv = self.qkv(y).unflatten(-1, (3, self.heads, -1))
-        if rotation is not None:
-            q, k, _ = qkv.unbind(2)
-            self._normalise(q, k, rotation, k)
-        return qkv
-
-    def forward(self, x: Tensor, table: Tensor, layout: WanLayout) -> Tensor | None:
-        """None where only the cache was wanted."""
-        tokens, rotation, index, cache = layout
-        q, k, v = self._projected(x, table, index, None if cache else rotation).unbind(2)
-        if cache is None:
-            return self.out(tokens.attention(q, k, v).flatten(2))
-        y = cache.attend(self.layer, (q, k, v), self._normalise, rotation, tokens)
-        return None if y is None else self.out(y.flatten(2))
 
 
 class KeysValues(nn.Module):
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.heads, self.eps = config.num_attention_heads, config.eps
-        self.kv, self.k_weight = Linear(config.width, 2 * config.width), nn.Parameter(torch.ones(config.width))
+        self.config = config
+        self.kv = Linear(config.width, 2 * config.width)
+        self.k_weight = ones(config.width)
 
-    def forward(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = self.kv(context).chunk(2, -1)
-        ops.norm_modulate(k, weight=self.k_weight, eps=self.eps, rms=True, out=k)
-        return k.unflatten(-1, (self.heads, -1)), v.unflatten(-1, (self.heads, -1))
+    def forward(self, context: Tensor) -> tuple[Tensor, ...]:
+        kv = self.kv(context)
+        k = kv[..., : self.config.width]
+        ops.norm_modulate(k, weight=self.k_weight, eps=self.config.eps, rms=True, out=k)
+        return kv.unflatten(-1, (2, self.config.num_attention_heads, -1)).unbind(2)
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, config: WanConfig, layer: int) -> None:
+    def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.layer, self.heads, self.eps, width = layer, config.num_attention_heads, config.eps, config.width
-        self.q, self.out, self.q_weight = Linear(width, width), Linear(width, width), nn.Parameter(torch.ones(width))
+        self.config = config
+        self.q = Linear(config.width, config.width)
+        self.out = Linear(config.width, config.width)
+        self.q_weight = ones(config.width)
         self.contexts = nn.ModuleList(KeysValues(config) for _ in range(2 if config.image_dim else 1))
 
-    def keys_values(self, text: WanText) -> list[tuple[Tensor, Tensor]]:
-        if self.layer not in text.keys_values:
-            text.keys_values[self.layer] = [kv(rows) for kv, rows in zip(self.contexts, text.embedded, strict=True)]
-        return text.keys_values[self.layer]
-
-    def forward(self, x: Tensor | ops.Fp8, contexts: list[tuple[Tensor, Tensor]], key_bias: Tensor | None) -> Tensor:
-        q, (words, *image) = self.q(x), contexts
-        q = ops.norm_modulate(q, weight=self.q_weight, eps=self.eps, rms=True, out=q).unflatten(-1, (self.heads, -1))
-        y = ops.attention(q, *words, key_bias=key_bias, out=None if image else q, spare=True)
-        if image:
-            y += ops.attention(q, *image[0], out=q, spare=True)
+    def forward(self, x: Tensor | ops.Fp8, cond: WanCond, ctx: Context) -> Tensor:
+        q = self.q(x)
+        ops.norm_modulate(q, weight=self.q_weight, eps=self.config.eps, rms=True, out=q)
+        q = q.unflatten(-1, (self.config.num_attention_heads, -1))
+        k, v = ctx.once(self.contexts[0], self.contexts[0], cond.text)
+        y = ops.attention(q, k, v, key_bias=cond.key_bias, out=q if cond.image is None else None, spare=True)
+        if cond.image is not None:
+            k, v = ctx.once(self.contexts[1], self.contexts[1], cond.image)
+            y += ops.attention(q, k, v, out=q, spare=True)
         return self.out(y.flatten(2))
 
 
 class WanBlock(nn.Module):
-    compilable = ("_finish",)
-
     def __init__(self, config: WanConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.eps = layer, config.eps
+        self.config = config
+        self.layer = layer
         self.modulation = nn.Parameter(torch.zeros(1, 6, config.width))
-        self.self_attention = SelfAttention(config, layer)
+        self.self_attention = SelfAttention(config)
         self.cross_norm = nn.LayerNorm(config.width) if config.cross_attn_norm else None
-        self.cross_attention = CrossAttention(config, layer)
+        self.cross_attention = CrossAttention(config)
         self.ffn = Mlp(config.width, config.ffn_dim, config.width)
 
-    def forward(
-        self, x: Tensor, time: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts = NO_SHORTCUTS
-    ) -> None:
-        """x is [B, S, C] and is overwritten. time is [B, timesteps, 6, C]."""
-        table = self.modulation + time
-        # Nothing has seen the prompt before the first block's cross-attention.
-        y = (NO_SHORTCUTS if self.layer else shortcuts).shared(lambda: self.self_attention(x, table, layout))
-        if y is not None:
-            self._finish(x, y, table, layout.timestep_index, self.cross_attention.keys_values(text), text.key_bias)
+    def forward(self, x: Tensor, time: Tensor, cond: WanCond, layout: WanLayout, ctx: Context) -> None:
+        """x is [B, S, C] and is overwritten. time is [B, timesteps, 6, C]. The text and image of cond are embedded."""
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
+        attention = self.self_attention
+        index = layout.timestep_index
+        eps = self.config.eps
 
-    def _finish(self, x: Tensor, y: Tensor, table: Tensor, index: Tensor | None, *context: Any) -> None:
-        (_, _, gate, ffn_shift, ffn_scale, ffn_gate), eps = table.unbind(2), self.eps
-        z: Tensor | ops.Fp8
+        y = ops.norm_modulate(x, scale, shift, eps=eps, index=index, out=attention.qkv.input_buffer(x))
+        q, k, v = attention.qkv(y).unflatten(-1, (3, self.config.num_attention_heads, -1)).unbind(2)
+        del y
+        if cond.causal is None:
+            attention.norm_rope(q, k, layout.rope, k)
+            y = layout.sequence.attention(q, k, v)
+        else:
+            last = self.layer == self.config.num_layers - 1
+            y = cond.causal.attention(self.layer, last, (q, k, v), attention.norm_rope, layout)
+            if y is None:
+                return
+        del q, k, v
+        y = attention.out(y.flatten(2))
+
         if self.cross_norm is None:
             z = y.copy_(ops.gated_residual(x, y, gate, index=index, out=x))
         else:
-            weight, bias, z = self.cross_norm.weight, self.cross_norm.bias, self.cross_attention.q.fp8_input(y) or y
-            ops.residual_norm_modulate(x, y, gate, weight=weight, bias=bias, eps=eps, index=index, out=(z, x))
-        z, heard = self.ffn.up.fp8_input(y) or y, self.cross_attention(z, *context)
-        ops.residual_norm_modulate(x, heard, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(z, x))
-        del heard
+            z = self.cross_attention.q.input_buffer(y, spare=y)
+            norm = self.cross_norm
+            ops.residual_norm_modulate(x, y, gate, weight=norm.weight, bias=norm.bias, eps=eps, index=index, out=(z, x))
+        cross_attn_out = self.cross_attention(z, cond, ctx)
+
+        z = self.ffn.up.input_buffer(y, spare=y)
+        ops.residual_norm_modulate(x, cross_attn_out, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(z, x))
+        del cross_attn_out
         ops.gated_residual(x, self.ffn(z), ffn_gate, index=index, out=x)
 
 
-class WanDiT(nn.Module):
-    checkpoint_names: ClassVar[dict[str, tuple[str, str]]] = {
-        "self_attention.qkv": ("attn1.to_q attn1.to_k attn1.to_v", "self_attn.q self_attn.k self_attn.v"),
-        "self_attention": ("attn1", "self_attn"),
-        "cross_attention": ("attn2", "cross_attn"),
-        "q": ("to_q", "q"),
-        "out": ("to_out.0", "o"),
-        "q_weight": ("norm_q.weight", "norm_q.weight"),
-        "k_weight": ("norm_k.weight", "norm_k.weight"),
-        "contexts.0.kv": ("to_k to_v", "k v"),
-        "contexts.0.k_weight": ("norm_k.weight", "norm_k.weight"),
-        "contexts.1.kv": ("add_k_proj add_v_proj", "k_img v_img"),
-        "contexts.1.k_weight": ("norm_added_k.weight", "norm_k_img.weight"),
-        "cross_norm": ("norm2", "norm3"),
-        "ffn.up": ("ffn.net.0.proj", "ffn.0"),
-        "ffn.down": ("ffn.net.2", "ffn.2"),
-        "modulation": ("scale_shift_table", "modulation"),
-        "head_modulation": ("scale_shift_table", "head.modulation"),
-        "proj_out": ("proj_out", "head.head"),
-        "time_embedding.up": ("condition_embedder.time_embedder.linear_1", "time_embedding.0"),
-        "time_embedding.down": ("condition_embedder.time_embedder.linear_2", "time_embedding.2"),
-        "time_projection": ("condition_embedder.time_proj", "time_projection.1"),
-        "text_embedding.up": ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
-        "text_embedding.down": ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
-        "image_embedding.0": ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
-        "image_embedding.1.up": ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
-        "image_embedding.1.down": ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
-        "image_embedding.2": ("condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
-    }
-    # diffusers' image-to-video conversion added this, and nothing ever read it.
-    unused_names = r"\.norm_added_q\."
-    # Small, and every token depends on them, so they stay in fp32 at any precision.
-    fp32_names = "patch_embedding|time_|modulation|cross_norm|image_embedding"
+# diffusers' names, and the authors'.
+_NAMES = {
+    "self_attention.qkv": ("attn1.to_q attn1.to_k attn1.to_v", "self_attn.q self_attn.k self_attn.v"),
+    "self_attention": ("attn1", "self_attn"),
+    "cross_attention": ("attn2", "cross_attn"),
+    "q": ("to_q", "q"),
+    "out": ("to_out.0", "o"),
+    "q_weight": ("norm_q.weight", "norm_q.weight"),
+    "k_weight": ("norm_k.weight", "norm_k.weight"),
+    "contexts.0.kv": ("to_k to_v", "k v"),
+    "contexts.0.k_weight": ("norm_k.weight", "norm_k.weight"),
+    "contexts.1.kv": ("add_k_proj add_v_proj", "k_img v_img"),
+    "contexts.1.k_weight": ("norm_added_k.weight", "norm_k_img.weight"),
+    "cross_norm": ("norm2", "norm3"),
+    "ffn.up": ("ffn.net.0.proj", "ffn.0"),
+    "ffn.down": ("ffn.net.2", "ffn.2"),
+    "modulation": ("scale_shift_table", "modulation"),
+    "head_modulation": ("scale_shift_table", "head.modulation"),
+    "proj_out": ("proj_out", "head.head"),
+    "time_embedding.up": ("condition_embedder.time_embedder.linear_1", "time_embedding.0"),
+    "time_embedding.down": ("condition_embedder.time_embedder.linear_2", "time_embedding.2"),
+    "time_projection": ("condition_embedder.time_proj", "time_projection.1"),
+    "text_embedding.up": ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
+    "text_embedding.down": ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
+    "image_embedding.0": ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
+    "image_embedding.1.up": ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
+    "image_embedding.1.down": ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
+    "image_embedding.2": ("condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
+}
+
+
+class WanDiT(DiT):
+    load_spec = LoadSpec(
+        key_maps(_NAMES),
+        unused=r"\.norm_added_q\.",  # diffusers' image-to-video conversion added this, and nothing ever read it.
+        fp32="patch_embedding|time_|modulation|cross_norm|image_embedding",  # Small, and every token depends on them.
+    )
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.config, width = config, config.width
-        self.heads, self.width = config.num_attention_heads, width
+        self.config = config
+        self.heads = config.num_attention_heads
+        self.width = width = config.width
         self.patch_embedding = nn.Conv3d(config.in_channels, width, config.patch_size, config.patch_size)
         self.time_embedding = Mlp(config.freq_dim, width, width, silu_)
         self.time_projection = Linear(width, 6 * width)
@@ -222,9 +218,71 @@ class WanDiT(nn.Module):
         self.head_modulation = nn.Parameter(torch.zeros(1, 2, width))
         self.proj_out = Linear(width, (config.out_channels or config.in_channels) * math.prod(config.patch_size))
 
+    @torch.no_grad()
+    def forward(self, latents: Tensor, timestep: Tensor, cond: WanCond, ctx: Context) -> Tensor:
+        layout = ctx.once((self, "layout"), self.layout, latents, cond, ctx)
+        cond = ctx.once((self, "cond"), self.embed_cond, cond)
+        x = self.embed_patches(latents, layout).to(cond.text.dtype)
+        time, block_time = self.embed_time(timestep, layout)
+        for block in ctx.run_blocks(self.blocks, x):
+            block(x, block_time, cond, layout, ctx)
+        if cond.causal and cond.causal.is_clean:
+            return latents.new_empty(0)  # That pass only fills the cache.
+        return self.head(x, time, latents.shape, layout)
+
+    def grid(self, shape: Sequence[int]) -> list[int]:
+        """The frames, rows and columns of tokens, for latents [B, C, T, H, W]."""
+        return [size // patch for size, patch in zip(shape[2:], self.config.patch_size, strict=True)]
+
+    def layout(self, latents: Tensor, cond: WanCond, ctx: Context) -> WanLayout:
+        frames, rows, columns = grid = self.grid(latents.shape)
+        sequence = ctx.sequence(math.prod(grid), grid=Grid(0, grid))
+        spatial = self.config.attention_head_dim // 6 * 2
+        axes_dim = self.config.attention_head_dim - 2 * spatial, spatial, spatial
+
+        def positions(times: Sequence[float]) -> Tensor:
+            return grid_positions(times, range(rows), range(columns))
+
+        ours = sequence.shard(positions(cond.causal.times if cond.causal else range(frames)), 0)
+        layout = WanLayout(sequence, rope_table(ours, axes_dim, latents.device))
+        if cond.has_first_frame:
+            index = torch.arange(math.prod(grid), device=latents.device) >= rows * columns
+            layout = layout._replace(timestep_index=sequence.shard(index.int(), 0))
+        if cond.causal and cond.causal.slot_times:
+            slots = rope_table(positions(cond.causal.slot_times), axes_dim, latents.device)
+            block = rope_table(positions(cond.causal.times), axes_dim, latents.device)
+            layout = layout._replace(relative_rope=(slots, block))
+        return layout
+
+    def embed_cond(self, cond: WanCond) -> WanCond:
+        image = None if cond.image is None else self.image_embedding(cond.image.float()).to(cond.text.dtype)
+        return cond._replace(text=self.text_embedding(cond.text), image=image)
+
+    def embed_patches(self, latents: Tensor, layout: WanLayout) -> Tensor:
+        """Patches do not overlap, so the convolution is a matrix product that yields tokens in the layout we need."""
+        t, h, w = self.grid(latents.shape)
+        pt, ph, pw = self.config.patch_size
+        patches = latents.reshape(len(latents), -1, t, pt, h, ph, w, pw).permute(0, 2, 4, 6, 1, 3, 5, 7)
+        patches = layout.sequence.shard(patches.reshape(len(latents), t * h * w, -1))
+        return ops.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+
+    def embed_time(self, timestep: Tensor, layout: WanLayout) -> tuple[Tensor, Tensor]:
+        """For the head, [B, timesteps, C], and for the blocks, [B, timesteps, 6, C]."""
+        timesteps = timestep[:, None] if layout.timestep_index is None else nn.functional.pad(timestep[:, None], (1, 0))
+        time = self.time_embedding(timestep_features(timesteps, self.config.freq_dim))
+        return time, self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1))
+
+    def head(self, x: Tensor, time: Tensor, shape: Sequence[int], layout: WanLayout) -> Tensor:
+        grid = self.grid(shape)
+        shift, scale = (self.head_modulation + time[:, :, None]).unbind(2)
+        x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.config.eps, index=layout.timestep_index, out=x))
+        x = layout.sequence.gather(x, math.prod(grid))
+        x = x.reshape(len(x), *grid, *self.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+        return x.reshape(len(x), -1, *shape[2:]).float()
+
     def resized(self, stored: Shapes) -> "WanDiT":
-        """A model of the sizes that these weights have."""
-        (width, *patch), volume = stored.shape("patch_embedding.weight"), math.prod(self.config.patch_size)
+        width, *patch = stored.shape("patch_embedding.weight")
+        volume = math.prod(self.config.patch_size)
         clip = "image_embedding.0.weight"
         sizes: dict[str, Any] = {
             "num_attention_heads": width // self.config.attention_head_dim,
@@ -238,70 +296,7 @@ class WanDiT(nn.Module):
         }
         return WanDiT(dataclasses.replace(self.config, **sizes))
 
-    def grid(self, shape: Sequence[int]) -> list[int]:
-        return [size // patch for size, patch in zip(shape[2:], self.config.patch_size, strict=True)]
-
-    def rotation(self, times: Sequence[float], shape: Sequence[int], device: torch.device) -> Rotation:
-        """For frames at these positions in time."""
-        (_, rows, columns), head = self.grid(shape), self.config.attention_head_dim
-        spatial = head // 6 * 2
-        return grid_rotation((times, range(rows), range(columns)), (head - 2 * spatial, spatial, spatial), device)
-
-    def layout(
-        self,
-        shape: Sequence[int],
-        device: torch.device,
-        split: Split = Tokens,
-        first_frame_apart: bool = False,
-        times: Sequence[float] | None = None,
-    ) -> WanLayout:
-        """For latents of this shape. With `first_frame_apart`, there are two timesteps: that frame's and the rest's."""
-        grid = self.grid(shape)
-        tokens = split(math.prod(grid), grid=Grid(0, grid))
-        cos, sin = self.rotation(times or range(grid[0]), shape, device)
-        index = (torch.arange(len(cos), device=device) >= grid[1] * grid[2]).int() if first_frame_apart else None
-        rotation = tokens.take(cos, 0), tokens.take(sin, 0)
-        return WanLayout(tokens, rotation, None if index is None else tokens.take(index, 0))
-
-    def _embed_time(self, timesteps: Tensor) -> Tensor:
-        return self.time_embedding(timestep_features(timesteps, self.config.freq_dim))
-
-    def _block_time(self, time: Tensor) -> Tensor:
-        return self.time_projection(nn.functional.silu(time)).unflatten(-1, (6, -1))
-
-    def embed(
-        self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts
-    ) -> tuple[Tensor, ...]:
-        """The tokens, the blocks' time and the head's."""
-        batch, dtype = len(latents), text.states.dtype
-        (t, h, w), (pt, ph, pw) = self.grid(latents.shape), self.config.patch_size
-        # Patches do not overlap, so the convolution is a matrix product that yields tokens in the layout we need.
-        patches = latents.reshape(batch, -1, t, pt, h, ph, w, pw).permute(0, 2, 4, 6, 1, 3, 5, 7)
-        patches = layout.tokens.take(patches.reshape(batch, t * h * w, -1))
-        x = ops.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
-        if not text.embedded:
-            image = [] if text.image is None else [self.image_embedding(text.image.float()).to(dtype)]
-            text.embedded = [self.text_embedding(text.states), *image]
-        timesteps = timesteps.view(batch, -1)
-        if layout.timestep_index is not None:
-            timesteps = nn.functional.pad(timesteps, (2 - timesteps.shape[1], 0))
-        time = shortcuts.time(timesteps, self._embed_time, self)
-        return x, time.then(self._block_time).now(), time.now()
-
-    def head(self, x: Tensor, time: Tensor, shape: Sequence[int], layout: WanLayout) -> Tensor:
-        shift, scale = (self.head_modulation + time[:, :, None]).unbind(2)
-        x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.config.eps, index=layout.timestep_index, out=x))
-        x = layout.tokens.gather(x, math.prod(grid := self.grid(shape)))
-        x = x.reshape(len(x), *grid, *self.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
-        return x.reshape(len(x), -1, *shape[2:]).float()
-
-    @torch.no_grad()
-    def forward(
-        self, latents: Tensor, timesteps: Tensor, text: WanText, layout: WanLayout, shortcuts: Shortcuts = NO_SHORTCUTS
-    ) -> Tensor:
-        """The velocity of fp32 latents [B, C, T, H, W] at timesteps [B], or [B, 2] if a first frame's is not 0."""
-        x, block_time, time = self.embed(latents, timesteps, text, layout, shortcuts)
-        shortcuts.blocks(lambda layer: self.blocks[layer](x, block_time, text, layout, shortcuts), len(self.blocks), x)
-        if layout.cache is not None and layout.cache.stores_through is not None:
-            return latents.new_zeros(1)  # A pass that only fills the cache has no use for a velocity.
-        return self.head(x, time, latents.shape, layout)
+    def activation_values(self, tokens: int, branches: int, steps: int) -> int:
+        config = self.config
+        keys_values = 2 * (config.num_layers + 1) * (TEXT_LEN + CLIP_LEN * bool(config.image_dim)) * self.width
+        return tokens * max(6 * self.width, 4 * self.width + config.ffn_dim) + branches * keys_values

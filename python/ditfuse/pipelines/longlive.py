@@ -4,32 +4,25 @@ import dataclasses
 import functools
 import itertools
 import math
-import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ..errors import DitfuseWarning, InputError
-from ..io.checkpoint import Checkpoint, single_file
+from ..errors import InputError, note
+from ..io.checkpoint import Checkpoint
 from ..io.tensors import read_metadata
 from ..models import nvfp4
-from ..models.key_cache import KeyCache, QuantisedKeyCache, Window
-from ..models.wan import WanLayout, WanText
-from ..runtime.denoise import Predictor, StepCallback, denoise, extrapolated
-from ..runtime.family import Conditions, Sampled, Sampler
-from ..runtime.options import MAX_FRAMES, EngineOptions, SamplingOptions, parse_value
-from ..runtime.output import Output
-from ..runtime.parsers import nonblank
-from ..runtime.passes import Pass, Passes
+from ..models.kv_cache import CausalBlock, KVCache, QuantizedKVCache, Window
+from ..options import MAX_FRAMES, EngineOptions, LongLiveOptions, SamplingOptions, option_names
+from ..runtime.family import Encode, Sampled, Sampler, Step
 from ..runtime.request import Request
-from ..runtime.schedulers import noise
 from . import shots
-from .wan import CHINESE_NEGATIVE_PROMPT, WanParts, build_dit, padded_text
+from .wan import CHINESE_NEGATIVE_PROMPT, Cond, WanLineage, build_dit, padded_text
 
 _RELEASED: dict[str, Any] = {
     "num_frame_per_block": 8,
@@ -44,38 +37,33 @@ _RELEASED: dict[str, Any] = {
 _DEFAULTS = SamplingOptions(CHINESE_NEGATIVE_PROMPT, 704, 1280, 61, 24, 4, 1.0, 5.0, **_RELEASED)
 
 
-class LongLivePipeline(WanParts):
-    extras = ("image_path", *_RELEASED, *shots.OPTIONS)
-    engine_extras = ("kv_cache_quant",)
-    ring_works = False
-    streams_blocks = True
+class LongLive(WanLineage):
+    own_options = ("image_path", *option_names(LongLiveOptions))
+    own_engine_options = ("kv_cache_quant",)
+    is_causal = True
     max_frames = MAX_FRAMES
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)
         self.dit = self.add("transformer", "dit", build_dit)
-        self.add_wan_parts()
-        self.model_id, self.defaults = "LongLive-2.0", _DEFAULTS
-        self._next_prompt: str | None = None
+        self.add_vae_and_text_encoder()
+        self.model_id = "LongLive-2.0"
+        self.defaults = _DEFAULTS
         if self.needs_image or checkpoint.index.get("boundary_ratio") is not None:
             raise InputError(f"LongLive is built on Wan2.2 TI2V-5B, and {checkpoint.source} is another model")
-        if engine.kv_cache_quant != "off" and self.dit.outline.config.attention_head_dim % nvfp4.GROUP:
+        if engine.kv_cache_quant != "off" and self.dit.model.config.attention_head_dim % nvfp4.GROUP:
             raise InputError(f"--kv-cache-quant needs a head size that is a multiple of {nvfp4.GROUP}")
         if engine.transformer_path is None:
-            warnings.warn("LongLive's own weights are usually given as --transformer-path", DitfuseWarning, 2)
+            note("LongLive's own weights are usually given as --transformer-path")
 
-    def check_loras(self, paths: Collection[str]) -> None:
+    def check_loras(self, files: Collection[Path]) -> None:
         merged = any(read_metadata(file).get("merged_lora") == "True" for file in self.dit.part.files())
-        for path in paths if merged else ():
-            if read_metadata(single_file(path)).get("container") == "generator_lora":
-                message = f"this checkpoint has its few-step LoRA merged in; if {path} is that one, it now counts twice"
-                warnings.warn(message, DitfuseWarning, 2)
+        for file in files if merged else ():
+            if read_metadata(file).get("container") == "generator_lora":
+                note(f"this checkpoint has its few-step LoRA merged in; if {file} is that one, it now counts twice")
 
-    def check(self, prompts: Iterable[str], **given: Any) -> Request:
-        request = super().check(prompts, **given)
-        return request._replace(prompts=request.prompts or list(request.options.block_prompts or ())[:1])
-
-    def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        options = request.options
         block = options.num_frame_per_block
         capacity = 3 * block if options.local_attn_size == -1 else options.local_attn_size
         if capacity < block:
@@ -84,157 +72,118 @@ class LongLivePipeline(WanParts):
             raise InputError("--shot-clean-recache needs --multi-shot-sink and a --sink-size above 0")
         if options.use_relative_rope and self.engine.kv_cache_quant != "off":
             raise InputError("--kv-cache-quant stores rotated keys, so it cannot go with --use-relative-rope")
-        apart = options.independent_first_frame or options.image_path is not None
+        apart = options.independent_first_frame or bool(request.images)
         options = dataclasses.replace(options, local_attn_size=capacity, independent_first_frame=apart)
-        blocks = sum(1 for _ in self._blocks(options))
-        prompts = shots.block_prompts(options, blocks if "num_frames" in given else None)
-        if prompts and "num_frames" not in given:
-            frames = len(prompts) * block - (block - 1) * self._starts_with_one_frame(options)
-            options = dataclasses.replace(options, num_frames=(frames - 1) * self.strides[0] + 1)
-        spelled_out: dict[str, Any] = {**dict.fromkeys(shots.OPTIONS), "block_prompts": prompts}
-        return dataclasses.replace(options, **spelled_out)
+        options = shots.resolve(options, self._block_count(options) if "num_frames" in given else None)
+        if (blocks := shots.scripted_blocks(options)) and "num_frames" not in given:
+            frames = blocks * block - (block - 1) * _lone_first_frame(options)
+            options = dataclasses.replace(options, num_frames=self.vae.model.frame_count(frames))
+        prompts = request.prompts or list(itertools.islice(shots.script(options), 1))
+        return request._replace(prompts=prompts, options=options)
 
-    def _starts_with_one_frame(self, options: SamplingOptions) -> bool:
-        return options.independent_first_frame and options.image_path is None
+    def _block_starts(self, options: SamplingOptions) -> range:
+        """The first latent frame of each whole block. The last is made whole, and then cut to length."""
+        return range(_lone_first_frame(options), self.latent_shapes(options)["visual"][2], options.num_frame_per_block)
 
-    def _blocks(self, options: SamplingOptions) -> Iterator[range]:
-        """Each one's latent frames. The last is made whole, and then cut to length."""
-        first, size = int(self._starts_with_one_frame(options)), options.num_frame_per_block
-        rest = (range(start, start + size) for start in range(first, self.latent_shape(options)[2], size))
-        return itertools.chain([range(1)] * first, rest)
-
-    def set_prompt(self, prompt: str) -> None:
-        checked = parse_value("prompt", nonblank, prompt)
-        if not self.pass_to_ranks("set_prompt", checked):
-            self._next_prompt = checked
+    def _block_count(self, options: SamplingOptions) -> int:
+        return _lone_first_frame(options) + len(self._block_starts(options))
 
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale != 1
 
-    def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Any]:
-        """For each, every text that its video may need."""
-        listed = {
-            text: self.encode(text) for text in dict.fromkeys(shots.lasting(options.block_prompts or (), options))
-        }
-        needs_own = [not listed or (self.is_guided(options) and text == options.negative_prompt) for text in prompts]
-        return [(self.encode(text) if own else None, listed) for text, own in zip(prompts, needs_own, strict=True)]
+    def encode_texts(self, encode: Encode, prompts: list[str], options: SamplingOptions) -> dict[str, Any]:
+        """With a list of prompts for the blocks, a request's own prompt only names its output."""
+        return super().encode_texts(encode, list(dict.fromkeys(shots.script(options))) or prompts, options)
 
-    def encode_image(self, picture: Image.Image, options: SamplingOptions) -> Tensor:
-        return self.image_latents(picture.resize((options.width, options.height), Image.Resampling.LANCZOS), 1)
+    def _frame_tokens(self, options: SamplingOptions) -> int:
+        return math.prod(self.dit.model.grid(self.latent_shapes(options)["visual"])[1:])
 
     def token_count(self, options: SamplingOptions) -> int:
-        return math.prod(self.dit.outline.grid(self.latent_shape(options))[1:]) * options.num_frame_per_block
+        return self._frame_tokens(options) * options.num_frame_per_block
 
-    def activation_bytes(self, options: SamplingOptions) -> dict[str, int]:
-        """The cache stays on the device through every stage."""
-        config, tokens = self.dit.outline.config, self.token_count(options) // options.num_frame_per_block
-        each = self.dit.dtype.itemsize if self.engine.kv_cache_quant == "off" else 9 / 16
-        values = 2 * config.num_layers * options.local_attn_size * tokens * config.width * (1 + self.is_guided(options))
-        cache, own = int(values * each) // (self.degrees.world // self.degrees.dp), super().activation_bytes(options)
-        return {stage: cache + own.get(stage, 0) for stage in (*own, "text_encoder")}
+    def cache_bytes(self, options: SamplingOptions) -> int:
+        config = self.dit.model.config
+        layer = 2 * options.local_attn_size * self._frame_tokens(options) * config.width * (1 + self.is_guided(options))
+        if self.engine.kv_cache_quant == "off":
+            return config.num_layers * layer * self.dit.dtype.itemsize
+        return config.num_layers * layer * 9 // 16 + 3 * layer * self.dit.dtype.itemsize
 
     def scheduler(self, options: SamplingOptions) -> Any:
         flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": options.flow_shift}
-        scheduler, steps = diffusers.UniPCMultistepScheduler(**flow), options.num_inference_steps
+        scheduler = diffusers.UniPCMultistepScheduler(**flow)
+        steps = options.num_inference_steps
         scheduler.set_timesteps(sigmas=0.999 * (1 - np.arange(steps) / steps), device="cpu")
         scheduler.set_begin_index(0)
         return scheduler
 
-    def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        raise TypeError("LongLive predicts one block at a time")
+    def total_steps(self, options: SamplingOptions) -> int:
+        return self._block_count(options) * options.num_inference_steps
 
-    def sampler(self, conditions: Conditions, options: SamplingOptions) -> Sampler:
-        return functools.partial(self._sample, conditions, options)
+    def sample(self, sampler: Sampler) -> Iterator[Step | Sampled]:
+        options = sampler.options
+        _, channels, length, *size = self.latent_shapes(options)["visual"]
+        kind = KVCache if self.engine.kv_cache_quant == "off" else QuantizedKVCache
+        video = Video(options, kind, self._frame_tokens(options), 2 if self.is_guided(options) else 1)
+        negative = [sampler.text(options.negative_prompt)] if self.is_guided(options) else []
+        script = shots.script(options)
+        prompt = sampler.prompt
+        whole_blocks = (range(start, start + options.num_frame_per_block) for start in self._block_starts(options))
+        for number, frames in enumerate(itertools.chain([range(1)] * _lone_first_frame(options), whole_blocks)):
+            if new := sampler.new_prompt(number, functools.partial(shots.lasting, options=options)):
+                script = iter(shots.lasting(new, options))
+            scripted = next(script, "")
+            prompt = scripted or prompt
+            cut = number > 0 and bool(options.scene_cut_prefix) and scripted.startswith(options.scene_cut_prefix)
+            texts = [sampler.text(prompt), *negative]
 
-    def run(self, request: Request, on_step: StepCallback | None = None) -> Iterator[Output]:
-        self._next_prompt = None
-        return super().run(request, on_step)
-
-    def _live_script(self, options: SamplingOptions) -> dict[str, Tensor] | None:
-        """The next blocks' prompts, encoded."""
-        prompt, self._next_prompt = self._next_prompt, None
-        return None if prompt is None else {text: self.encode(text).cpu() for text in shots.lasting([prompt], options)}
-
-    def _sample(
-        self, conditions: Conditions, options: SamplingOptions, seed: int, on_step: StepCallback
-    ) -> Iterator[Sampled]:
-        (_, channels, length, *size), steps = self.latent_shape(options), options.num_inference_steps
-        generator, blocks = torch.Generator("cpu").manual_seed(seed), sum(1 for _ in self._blocks(options))
-        video, (states, listed) = _Video(self, conditions, options), conditions.positive
-        script = iter(shots.lasting(options.block_prompts or (), options))
-        for number, frames in enumerate(self._blocks(options)):
-            if live := self.ranks.from_first(lambda: self._live_script(options)):
-                script, listed = iter(live), live
-            if prompt := next(script, ""):
-                states = listed[prompt].to(self.device)
-            cut = number > 0 and bool(options.scene_cut_prefix) and prompt.startswith(options.scene_cut_prefix)
-
-            def counted(done: int, _: int, latents: Tensor, before: int = number * steps) -> None:
-                if done or not before:
-                    on_step(before + done, blocks * steps, latents)
-
+            video.begin_block(frames, cut)
+            conds = video.conds(texts, sampler.image if number == 0 else None)
             # Block by block, the generator gives the same numbers as in one draw.
-            start = noise((1, len(frames), channels, *size), generator, self.device).transpose(1, 2)
-            predict = video.begin_block(frames, states, cut)
-            latents = video.with_image(denoise(predict, self.scheduler(options), start, generator, counted))
-            yield Sampled(latents[:, :, : length - frames.start].contiguous(), final=number + 1 == blocks)
-            if number + 1 < blocks:
-                video.remember(latents, cut)
+            noise = sampler.noise((1, len(frames), channels, *size)).transpose(1, 2)
+            denoised = yield from sampler.denoise({"visual": noise}, conds)
+            latents = conds[0].with_first_frame(denoised["visual"])
+            is_last = frames.stop >= length
+            yield Sampled({"visual": latents[:, :, : length - frames.start].contiguous()}, final=is_last)
+            if is_last:
+                return
+
+            # The clean pass leaves the finished block's keys and values in the cache.
+            if cut and options.shot_clean_recache:
+                video.window.forget_all_but_sink()
+            sampler.clean_pass({"visual": latents}, video.conds(texts, is_clean=True))
+            if cut and options.multi_shot_sink and options.sink_size:
+                video.window.pin_block()
 
 
-class _Video:
+def _lone_first_frame(options: SamplingOptions) -> int:
+    return int(options.independent_first_frame and options.image_path is None)
+
+
+class Video:
     """What one output carries from block to block."""
 
-    def __init__(self, pipeline: LongLivePipeline, conditions: Conditions, options: SamplingOptions) -> None:
-        self._pipeline, self._options, self._first_frame = pipeline, options, conditions.image
-        self.window, self._cuts = Window(options.local_attn_size, options.sink_size), 0
-        kind = KeyCache if pipeline.engine.kv_cache_quant == "off" else QuantisedKeyCache
-        frame_tokens = pipeline.token_count(options) // options.num_frame_per_block
-        self._negative = [] if conditions.negative is None else [padded_text(conditions.negative[0])]
-        self._caches = [kind(self.window, frame_tokens) for _ in range(1 + len(self._negative))]
-        self._states: Tensor | None = None
-        self._image: Tensor | None = None
+    def __init__(self, options: SamplingOptions, kind: type[KVCache], frame_tokens: int, branches: int) -> None:
+        self.window = Window(options.local_attn_size, options.sink_size)
+        self._options = options
+        self._caches = [kind(self.window, frame_tokens) for _ in range(branches)]
+        self._cuts = 0
+        self._times: list[float] = []
 
-    def begin_block(self, frames: range, states: Tensor, cut: bool) -> Predictor:
-        options, self._cuts = self._options, self._cuts + cut
-        self._image = self._first_frame if frames.start == 0 else None
-        if states is not self._states:
-            self._states, self._text = states, padded_text(states)
+    def begin_block(self, frames: range, cut: bool) -> None:
+        self._cuts += cut
         self.window.admit(len(frames))
-        self._positions = [(f + self._cuts * options.multi_shot_rope_offset) * options.t_scale for f in frames]
-        return self._pass(clean=False)
+        offset = self._cuts * self._options.multi_shot_rope_offset
+        self._times = [(frame + offset) * self._options.t_scale for frame in frames]
 
-    def with_image(self, latents: Tensor) -> Tensor:
-        return latents if self._image is None else torch.cat((self._image, latents[:, :, 1:]), 2)
-
-    def remember(self, latents: Tensor, cut: bool) -> None:
-        """The clean pass, which leaves the finished block's keys and values in the cache."""
-        options = self._options
-        if cut and options.shot_clean_recache:
-            self.window.forget_all_but_sink()
-        self._pass(clean=True)(latents, 0.0)
-        if cut and options.multi_shot_sink and options.sink_size:
-            self.window.pin_block()
-
-    def _pass(self, clean: bool) -> Predictor:
-        pipeline, options, apart = self._pipeline, self._options, self._image is not None and not clean
-        dit, device, shape = pipeline.dit.outline, pipeline.device, pipeline.latent_shape(options)
-        shape, relative = (*shape[:2], len(self._positions), *shape[3:]), None
-        # The clean pass must store every layer's keys, so it skips nothing.
-        exact = dataclasses.replace(options, step_cache=None)
-        passes = Passes(pipeline, exact if clean else options, [pipeline.dit], bool(self._negative))
-        layout = dit.layout(shape, device, passes.split, apart, self._positions)
-        if options.use_relative_rope:
-            places = {slot: place * options.t_scale for place, slot in enumerate(self.window.order)}
-            slots = sorted(places), self.window.block
-            relative = tuple(dit.rotation([places[slot] for slot in some], shape, device) for some in slots)
-
-        def branch(text: WanText, own: WanLayout) -> Pass:
-            return lambda dits, x, timestep, shortcuts: dits[0](self.with_image(x), timestep, text, own, shortcuts)
-
-        branches = []
-        for text, cache in zip((self._text, *self._negative), self._caches, strict=True):
-            cache.relative, cache.stores_through = relative, len(dit.blocks) - 1 if clean else None
-            branches.append(branch(text, layout._replace(cache=cache)))
-        combine = functools.partial(extrapolated, scale=options.guidance_scale)
-        return passes.predictor(branches[0], branches[1] if self._negative else None, combine)
+    def conds(self, texts: list[Tensor], image: Tensor | None = None, is_clean: bool = False) -> list[Cond]:
+        times = self._times
+        slot_times = None
+        if self._options.use_relative_rope:
+            places = {slot: place * self._options.t_scale for place, slot in enumerate(self.window.order)}
+            times = [places[slot] for slot in self.window.block]
+            slot_times = [places[slot] for slot in sorted(places)]
+        blocks = [CausalBlock(cache, times, slot_times, is_clean) for cache in self._caches]
+        pairs = zip(texts, blocks, strict=True)
+        return [
+            Cond(padded_text(text, has_first_frame=image is not None, causal=block), image) for text, block in pairs
+        ]

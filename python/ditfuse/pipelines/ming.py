@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,26 @@ from torch import Tensor
 
 from ..errors import InputError, RunError, first_line
 from ..io import conditions as condition_files
-from ..io.checkpoint import Checkpoint, Folder
-from ..models.ming import ThinkerConfig
-from ..models.z_image import Caption
-from ..runtime.denoise import Predictor
-from ..runtime.family import Conditions
-from ..runtime.options import EngineOptions, SamplingOptions
+from ..io.checkpoint import Checkpoint
+from ..models.ming_thinker import QUERIES, ThinkerConfig
+from ..options import EngineOptions, SamplingOptions
+from ..runtime.component import ComponentSpec
+from ..runtime.device import check_fits_in_ram
+from ..runtime.family import Encode, Sampler, Stage
 from ..runtime.request import Request
+from ..runtime.weights import WeightStore
+from . import encoders, z_image
+from .image import ImageFamily, image_defaults
 from .ming_encoders import TOKENS_A_PASS, Encoders
-from .ming_text import PromptTokenizer
-from .picture import picture_defaults
-from .z_image import ZImageParts
+from .ming_text import MingTokens, PromptTokenizer, glyph_text
 
-DEFAULTS = {"Ming-flash-omni-2.0": picture_defaults(30, 2.0)}
-# A condition has at most 5 MiB, and making it again reads the thinker's 192 GiB.
-REMEMBERED = 32
+DEFAULTS = {"Ming-flash-omni-2.0": image_defaults(30, 2.0)}
 
 
-class MingPipeline(ZImageParts):
-    extras = ("condition_path", "save_condition_path")
-    engine_extras = ("tokenizer_path",)
+class Ming(ImageFamily):
+    own_options = ("condition_path", "save_condition_path")
+    own_engine_options = ("tokenizer_path",)
+    remembered_prompts = 32  # A condition has at most 5 MiB, and making it again reads the thinker's 192 GiB.
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)
@@ -40,12 +40,12 @@ class MingPipeline(ZImageParts):
             self.thinker_config = ThinkerConfig.read(checkpoint.config("")["llm_config"])
         except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"llm_config in {checkpoint.folder}/config.json: {first_line(error)}") from None
-        # The encoders compare their own widths with this one when they are added.
-        self.add_z_image_parts(checkpoint.config("transformer").get("cap_feat_dim", 2560))
+        self.dit = self.add("transformer", "dit", z_image.build_dit)
+        self.vae = self.add("vae", "vae", encoders.image_vae)
+        self.set_sizes(2, 4 * self.dit.model.config.in_channels)
         self.choose_model(DEFAULTS, "Ming-flash-omni-2.0")
-        self.recent.capacity = REMEMBERED
         if engine.tokenizer_path:
-            self.tokenizer = PromptTokenizer(Folder(engine.tokenizer_path), self.thinker_config)
+            self.tokenizer = PromptTokenizer(Checkpoint(engine.tokenizer_path), self.thinker_config)
 
     @functools.cached_property
     def tokenizer(self) -> PromptTokenizer:
@@ -53,22 +53,17 @@ class MingPipeline(ZImageParts):
 
     @functools.cached_property
     def encoders(self) -> Encoders:
-        """Added on demand, so that a supplied condition needs none of their files, not even a config."""
         return Encoders(self, self.thinker_config)
 
-    def prepare(self, request: Request | None = None, on_plan: Callable[[str], None] | None = None) -> None:
-        if request is None or (request.latents is None and not request.options.condition_path):
+    def components_for(self, request: Request | None) -> list[ComponentSpec]:
+        """The encoders are declared on demand, so that a supplied condition needs none of their files."""
+        if _encodes(request):
             _ = self.tokenizer, self.encoders
-        super().prepare(request, on_plan)
+        return super().components_for(request)
 
-    def activation_bytes(self, options: SamplingOptions) -> dict[str, int]:
-        # For each token, an fp32 state and about as much again inside a layer.
-        return {
-            **super().activation_bytes(options),
-            "text_encoder": 8 * TOKENS_A_PASS * self.thinker_config.hidden_size,
-        }
-
-    def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        """With a condition_path, no prompts means all of that file's."""
+        options = request.options
         if options.negative_prompt:
             raise InputError(
                 f"negative_prompt (--negative-prompt) is not supported by {self.model_id}, "
@@ -76,55 +71,54 @@ class MingPipeline(ZImageParts):
             )
         if options.condition_path and options.save_condition_path:
             raise InputError("--condition-path encodes nothing, so --save-condition-path has nothing to save; give one")
-        # Ranks keep the working folder that they started in.
-        paths: dict[str, Any] = {
-            name: os.path.abspath(os.path.expanduser(path)) for name in self.extras if (path := getattr(options, name))
-        }
-        return dataclasses.replace(options, **paths)
-
-    def check(self, prompts: Iterable[str], **given: Any) -> Request:
-        """With a condition_path, no prompts means all of that file's."""
-        request = super().check(prompts, **given)
-        if request.options.save_condition_path:
-            condition_files.check_destination(Path(request.options.save_condition_path))
-        check: Callable[[str], Any]
-        if path := request.options.condition_path:
-            supplied = self._supplied(path)
-            request, check = request._replace(prompts=request.prompts or supplied.prompts), supplied.read
-        else:
-            check = self.tokenizer.ids
-        for prompt in request.prompts:
-            check(prompt)
-        return request
+        given_paths = {name: getattr(options, name) for name in self.own_options if getattr(options, name)}
+        paths: dict[str, Any] = {name: os.path.abspath(os.path.expanduser(path)) for name, path in given_paths.items()}
+        options = dataclasses.replace(options, **paths)
+        if options.save_condition_path:
+            condition_files.check_destination(Path(options.save_condition_path))
+            # They are held, and then serialised, all together.
+            needed = 2 * len(set(request.prompts)) * QUERIES * self.dit.model.config.cap_feat_dim * 4
+            check_fits_in_ram(needed, "the conditions", "save fewer in each file")
+        supplied = self._supplied(options.condition_path) if options.condition_path else None
+        prompts = request.prompts or (supplied.prompts if supplied else [])
+        for prompt in prompts:
+            supplied.read(prompt) if supplied else self.tokenizer.ids(prompt)
+        return request._replace(prompts=prompts, options=options)
 
     def _supplied(self, path: str) -> condition_files.ConditionFile:
-        return condition_files.ConditionFile(Path(path), self.dit.outline.config.cap_feat_dim)
+        return condition_files.ConditionFile(Path(path), self.dit.model.config.cap_feat_dim)
 
-    def encode(self, prompt: str) -> Tensor:
-        """fp32 [256, width] on the CPU, or [512, width] for a prompt that quotes text to draw."""
-        return self.recent.encodings([prompt], self._conditions)[prompt]
+    def tokenize(self, prompt: str) -> MingTokens:
+        return MingTokens(tuple(self.tokenizer.ids(prompt)), self.encoders.glyph_ids(glyph_text(prompt)))
 
-    def _conditions(self, prompts: list[str]) -> list[Tensor]:
-        conditions = list(self.encoders.conditions({prompt: self.tokenizer.ids(prompt) for prompt in prompts}))
+    def encode(self, weights: WeightStore, tokens: Sequence[MingTokens]) -> list[Tensor]:
+        """fp32 [256, width], or [512, width] for a prompt that quotes text to draw."""
+        conditions = self.encoders.conditions(weights, tokens)
         if not all(condition.isfinite().all() for condition in conditions):
             raise RunError(
                 "a prompt's condition is not finite: a weight is damaged, or --text-encoder-precisions is too narrow"
             )
         return conditions
 
-    def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Tensor]:
-        # The only empty one is the negative prompt, whose zeros take their shape from each prompt's rows.
-        texts = list(dict.fromkeys(filter(None, prompts)))
-        if options.condition_path:
-            found = dict(zip(texts, map(self._supplied(options.condition_path).read, texts), strict=True))
-        else:
-            found = self.recent.encodings(texts, self._conditions)
-        if options.save_condition_path and found:
-            condition_files.save(Path(options.save_condition_path), found, self.checkpoint.source)
-        return [found[prompt] if prompt else torch.zeros(0) for prompt in prompts]
+    def prompts_at_once(self, request: Request) -> int:
+        return max(len(request.prompts) if request.options.save_condition_path else 0, super().prompts_at_once(request))
 
-    def text(self, encoded: Tensor, options: SamplingOptions) -> Caption:
-        return Caption((1000 * torch.nn.functional.normalize(encoded[None], dim=-1)).to(self.dit.dtype))
+    def encode_texts(self, encode: Encode, prompts: list[str], options: SamplingOptions) -> dict[str, Any]:
+        if options.condition_path:
+            supplied = self._supplied(options.condition_path)
+            return {prompt: supplied.read(prompt) for prompt in prompts}
+        conditions = encode(prompts)
+        if options.save_condition_path:
+            condition_files.save(Path(options.save_condition_path), conditions, self.checkpoint.source)
+        return conditions
+
+    def text_bytes(self, request: Request | None) -> int:
+        """For each token, an fp32 state and more inside a layer. No prompt has more tokens than bytes."""
+        if request is None or not _encodes(request):
+            return 0
+        lengths = [len(prompt.encode()) + 2 * QUERIES for prompt in request.prompts[:TOKENS_A_PASS]]
+        longest = min(max(lengths, default=0), self.thinker_config.max_position_embeddings)
+        return (10 * min(sum(lengths), TOKENS_A_PASS) + 32 * longest) * self.thinker_config.hidden_size
 
     def scheduler(self, options: SamplingOptions) -> Any:
         """Its steps run from 1 right down to 0."""
@@ -135,9 +129,17 @@ class MingPipeline(ZImageParts):
         scheduler.set_begin_index(0)
         return scheduler
 
-    def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        if conditions.negative is not None:
-            conditions = conditions._replace(negative=torch.zeros_like(conditions.positive))
-        predict = super().predictor(conditions, options)
-        # The step that starts at 0 has no length, so it needs no prediction.
-        return lambda latents, timestep: predict(latents, timestep) if timestep else torch.zeros_like(latents)
+    def stage(self, timestep: float, options: SamplingOptions) -> Stage:
+        """The step that starts at 0 has no length, so it needs no prediction."""
+        return super().stage(timestep, options) if timestep else Stage(())
+
+    def conds(self, sampler: Sampler) -> list[Tensor]:
+        caption = (1000 * torch.nn.functional.normalize(sampler.text(sampler.prompt)[None], dim=-1)).to(self.dit.dtype)
+        return [caption, torch.zeros_like(caption)]
+
+    def guide(self, cond: Tensor, uncond: Tensor, scale: float, options: SamplingOptions) -> Tensor:
+        return z_image.guide(cond, uncond, scale, None)
+
+
+def _encodes(request: Request | None) -> bool:
+    return request is None or not (request.saved or request.options.condition_path)

@@ -1,13 +1,13 @@
 """What Ming's encoders read of a prompt: the thinker's tokens, and the bytes of the text that is to be drawn."""
 
 import re
-import warnings
+from typing import NamedTuple
 
 import transformers
 
-from ..errors import DitfuseWarning, InputError, first_line
-from ..io.checkpoint import Folder
-from ..models.ming import QUERIES, ThinkerConfig
+from ..errors import InputError, first_line, note
+from ..io.checkpoint import Checkpoint
+from ..models.ming_thinker import QUERIES, ThinkerConfig
 
 # The chat template that comes with the tokenizer gives another string, which is not the one for pictures.
 TEMPLATE = (
@@ -18,8 +18,13 @@ PATCH = "<imagePatch>"
 _QUOTES = (('"', '"'), ("\u2018", "\u2019"), ("\u201c", "\u201d"))
 
 
+class MingTokens(NamedTuple):
+    ids: tuple[int, ...]
+    glyph_ids: tuple[int, ...]  # none if there is nothing to draw
+
+
 class PromptTokenizer:
-    def __init__(self, folder: Folder, config: ThinkerConfig) -> None:
+    def __init__(self, folder: Checkpoint, config: ThinkerConfig) -> None:
         folder.download("tokenizer.json")
         self._file, self._config = folder.folder / "tokenizer.json", config
         if not self._file.is_file():
@@ -73,6 +78,5 @@ def glyph_ids(text: str, limit: int) -> list[int]:
     """ByT5's: 1 ends a text, and bytes count from 3."""
     data = text.encode()
     if len(data) >= limit:
-        message = f"the quoted text makes {len(data)} bytes; Ming's glyph encoder reads only the first {limit - 1}"
-        warnings.warn(message, DitfuseWarning, 2)
+        note(f"the quoted text makes {len(data)} bytes; Ming's glyph encoder reads only the first {limit - 1}")
     return [*(byte + 3 for byte in data[: limit - 1]), 1]

@@ -1,57 +1,60 @@
 """Qwen-Image."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..io.checkpoint import Checkpoint
-from ..models.joint import JointText
+from ..models.mmdit import TEXT_LEN, MMDiTCond
 from ..models.qwen_image import QwenImageConfig, QwenImageDiT
-from ..runtime.options import EngineOptions, SamplingOptions
-from . import parts
-from .picture import PicturePipeline, picture_defaults
+from ..options import EngineOptions, SamplingOptions
+from ..runtime.family import cfg
+from ..runtime.request import Request
+from ..runtime.weights import WeightStore
+from . import encoders
+from .image import ImageFamily, image_defaults
 
-DEFAULTS = {"Qwen-Image": picture_defaults(50, 4.0, " ")}
+DEFAULTS = {"Qwen-Image": image_defaults(50, 4.0, " ")}
 # What the model was trained with. The DiT does not see the part before the prompt.
 TEMPLATE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
     "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
-PREAMBLE_TOKENS, TEXT_ROWS = 34, 512
+PREAMBLE_TOKENS = 34
 
 
-class QwenImagePipeline(PicturePipeline):
-    extras = ("true_cfg_scale",)
+class QwenImage(ImageFamily):
+    own_options = ("true_cfg_scale",)
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)
         self.dit = self.add("transformer", "dit", lambda config: QwenImageDiT(QwenImageConfig.read(config)))
-        self.vae = self.add("vae", "vae", parts.wan_vae)
-        self.text_encoder = self.add("text_encoder", "text_encoder", parts.language_model())
-        self.tokenizer = parts.load_tokenizer(checkpoint)
-        dit, channels, text = self.dit.outline, self.vae.outline.config.z_dim, self.text_encoder.outline.config
-        self.require_fit(latent=(dit.channels, 4 * channels), text=(dit.text_width, text.hidden_size))
-        self.set_sizes(channels)
+        self.vae = self.add("vae", "vae", encoders.wan_vae)
+        self.text_encoder = self.add("text_encoder", "text_encoder", encoders.language_model())
+        self.tokenizer = encoders.load_tokenizer(checkpoint)
+        config = self.dit.model.config
+        self.require_fit(text=(config.joint_attention_dim, self.text_encoder.model.config.hidden_size))
+        self.set_sizes(2, config.in_channels)
         self.choose_model(DEFAULTS, "Qwen-Image")
 
-    def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
-        return self.with_synonym(options, given, "true_cfg_scale")
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        return self.with_synonym(request, given, "true_cfg_scale")
 
-    def encode(self, prompt: str) -> Tensor:
-        limit = PREAMBLE_TOKENS + TEXT_ROWS
-        ids, mask = parts.tokenized(self.tokenizer, TEMPLATE.format(prompt), limit, self.device, self.model_id)
-        states = self.recalled(prompt, lambda: parts.hidden_states(self.use(self.text_encoder)[0], ids, mask))
-        return states[:, PREAMBLE_TOKENS:].to(self.dit.dtype)
+    def tokenize(self, prompt: str) -> encoders.Tokens:
+        return encoders.tokenize(self.tokenizer, TEMPLATE.format(prompt), PREAMBLE_TOKENS + TEXT_LEN, self.model_id)
 
-    def text(self, encoded: Tensor, options: SamplingOptions) -> JointText:
-        return JointText(encoded)
+    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> list[Tensor]:
+        (model,) = weights.use(self.text_encoder)
+        states = [encoders.hidden_states(model, text.inputs(self.device)) for text in tokens]
+        return [text[:, PREAMBLE_TOKENS:].to(self.dit.dtype) for text in states]
 
-    def combine(self, towards: Tensor, away: Tensor, options: SamplingOptions) -> Tensor:
+    def cond(self, text: Tensor, image: Any, options: SamplingOptions) -> MMDiTCond:
+        return MMDiTCond(text)
+
+    def guide(self, cond: Tensor, uncond: Tensor, scale: float, options: SamplingOptions) -> Tensor:
         """Each token keeps the length that the prompt's own prediction has."""
-        own, guided = (torch.pixel_unshuffle(x, 2) for x in (towards, super().combine(towards, away, options)))
+        own = torch.pixel_unshuffle(cond, 2)
+        guided = torch.pixel_unshuffle(cfg(cond, uncond, scale), 2)
         return torch.pixel_shuffle(guided * (own.norm(dim=1, keepdim=True) / guided.norm(dim=1, keepdim=True)), 2)
-
-    def vae_input(self, latents: Tensor) -> Tensor:
-        mean, std = parts.channel_statistics(self.vae.outline, latents)
-        return latents * std + mean

@@ -1,54 +1,69 @@
-"""A prompt for each block of a LongLive video, from a list of them or from a list of shots."""
+"""What a LongLive video is told in each block, from a list of prompts or from a list of shots."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
 from ..io.text import read_mapping, read_prompts
-from ..runtime.options import MAX_BLOCKS, SamplingOptions, label, updated
+from ..options import MAX_BLOCKS, SamplingOptions, label, parse_options
 
-OPTIONS = ("block_prompts", "shot_prompts", "shot_durations", "shots_path")
+_LISTS = ("block_prompts", "shot_prompts", "shot_durations")
 
 
-def block_prompts(options: SamplingOptions, blocks: int | None) -> tuple[str, ...] | None:
-    """`blocks` is the video's length, if the request set one. The last prompt lasts until the end."""
+def resolve(options: SamplingOptions, blocks: int | None) -> SamplingOptions:
+    """The options with any file read, and a duration for every shot. `blocks` is the video's length, if it was set."""
     if options.shots_path:
-        options = _with_file(options, Path(options.shots_path).expanduser())
-    shots, durations, prompts = options.shot_prompts, options.shot_durations, options.block_prompts
-    if shots and prompts:
+        options = dataclasses.replace(_with_file(options, Path(options.shots_path).expanduser()), shots_path=None)
+    shots = options.shot_prompts or ()
+    if shots and options.block_prompts:
         raise InputError("give either --block-prompts or --shot-prompts")
-    if durations and len(durations) != len(shots or ()):
-        raise InputError(f"--shot-durations has {len(durations)} values for {len(shots or ())} shot(s)")
-    if shots:
-        if not durations and blocks is not None and blocks < len(shots):
+    if options.shot_durations and len(options.shot_durations) != len(shots):
+        raise InputError(f"--shot-durations has {len(options.shot_durations)} values for {len(shots)} shot(s)")
+    if shots and not options.shot_durations:
+        if blocks is not None and blocks < len(shots):
             raise InputError(f"{len(shots)} shots do not fit in {blocks} block(s); ask for more frames")
         each, spare = divmod(blocks or len(shots), len(shots))
-        durations = durations or tuple(each + (number < spare) for number in range(len(shots)))
-        if sum(durations) > MAX_BLOCKS:
-            raise InputError(f"the shots last {sum(durations):,} blocks; the limit is {MAX_BLOCKS:,}")
-        prompts = tuple(
-            options.scene_cut_prefix + shot if number and not block else shot
-            for number, (shot, duration) in enumerate(zip(shots, durations, strict=True))
-            for block in range(duration)
-        )
-    if prompts and blocks is not None and len(prompts) > blocks:
-        raise InputError(f"there are prompts for {len(prompts)} blocks, and --num-frames makes {blocks}; leave it out")
-    return prompts or None
+        options = dataclasses.replace(options, shot_durations=tuple(each + (n < spare) for n in range(len(shots))))
+    length = scripted_blocks(options)
+    if shots and length > MAX_BLOCKS:
+        raise InputError(f"the shots last {length:,} blocks; the limit is {MAX_BLOCKS:,}")
+    if blocks is not None and length > blocks:
+        raise InputError(f"there are prompts for {length} blocks, and --num-frames makes {blocks}; leave it out")
+    return options
 
 
-def lasting(prompts: Sequence[str], options: SamplingOptions) -> list[str]:
-    """Ending in one that can last. Only a shot's first block is told that the scene changes."""
-    bare = prompts[-1].removeprefix(options.scene_cut_prefix) if prompts else ""
-    return [*prompts, bare] if bare and bare != prompts[-1] else [*prompts]
+def scripted_blocks(options: SamplingOptions) -> int:
+    return sum(options.shot_durations or ()) or len(options.block_prompts or ())
+
+
+def script(options: SamplingOptions) -> Iterator[str]:
+    """Each block's prompt. The last lasts until the end, and with no list there is none."""
+    if prompts := options.block_prompts:
+        yield from prompts[:-1]
+        yield from lasting(prompts[-1], options)
+    shots = list(zip(options.shot_prompts or (), options.shot_durations or (), strict=True))
+    for number, (shot, duration) in enumerate(shots):
+        first = options.scene_cut_prefix + shot if number else shot
+        yield from itertools.chain([first], itertools.repeat(shot, duration - 1))
+        if number == len(shots) - 1:
+            yield from lasting(shot if duration > 1 else first, options)[1:]
+
+
+def lasting(prompt: str, options: SamplingOptions) -> list[str]:
+    """The prompt, and then one that can last: only a shot's first block is told that the scene changes."""
+    bare = prompt.removeprefix(options.scene_cut_prefix)
+    return [prompt, bare] if bare and bare != prompt else [prompt]
 
 
 def _with_file(options: SamplingOptions, path: Path) -> SamplingOptions:
-    for name in OPTIONS[:3]:
+    for name in _LISTS:
         if getattr(options, name):
             raise InputError(f"give either --shots-path or {label(name)}")
     if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        return updated(options, {"block_prompts": read_prompts(path)})
+        return parse_options(options, {"block_prompts": read_prompts(path)})
     content = read_mapping(path)
-    if not any(content.values()) or content.keys() - set(OPTIONS[:3]):
+    if not any(content.values()) or content.keys() - set(_LISTS):
         raise InputError(f"{path} must hold block_prompts, or shot_prompts with or without shot_durations")
-    return updated(options, content)
+    return parse_options(options, content)

@@ -1,12 +1,10 @@
 """Wan2.1 and Wan2.2, from text or from an image."""
 
 import dataclasses
-import functools
 import html
 import math
-import warnings
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import ftfy
 import numpy as np
@@ -15,20 +13,20 @@ from PIL import Image
 from torch import Tensor
 
 from .. import ops
-from ..errors import DitfuseWarning, InputError, first_line
+from ..errors import InputError, note
 from ..io.checkpoint import Checkpoint
-from ..models.wan import WanConfig, WanDiT, WanText
-from ..runtime.component import Component
-from ..runtime.denoise import Predictor, extrapolated
-from ..runtime.family import Conditions, Sampled
-from ..runtime.options import EngineOptions, SamplingOptions, parse_value
-from ..runtime.parsers import number
-from ..runtime.passes import Pass, Passes
-from ..runtime.pipeline import Pipeline
-from ..runtime.schedulers import Renoising
-from . import parts
+from ..io.images import cropped
+from ..models.context import Context
+from ..models.wan import TEXT_LEN, WanCond, WanConfig, WanDiT
+from ..options import EngineOptions, SamplingOptions, parse_value
+from ..options.parsers import number
+from ..runtime.component import ComponentSpec
+from ..runtime.family import Family, Latents, Stage
+from ..runtime.request import Request
+from ..runtime.schedulers import DMDScheduler
+from ..runtime.weights import WeightStore
+from . import encoders
 
-TEXT_ROWS = 512
 # The defaults that Wan's authors publish with the models.
 NEGATIVE_PROMPT = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
@@ -59,106 +57,139 @@ def build_dit(config: dict[str, Any]) -> WanDiT:
     return WanDiT(WanConfig.read(config))
 
 
-class WanParts(Pipeline):
-    """UMT5 and a Wan VAE round a Wan DiT, which is what every model of this lineage has."""
+def padded_text(states: Tensor, **more: Any) -> WanCond:
+    """Wan attends to 512 rows, zeros after the prompt. One zero row, weighted by their count, does the same."""
+    padding = TEXT_LEN - states.shape[1]
+    if padding == 0 or ops.default_backend("attention") in ops.LIBRARY_BACKENDS:  # Those take no key_bias.
+        return WanCond(torch.nn.functional.pad(states, (0, 0, 0, padding)), **more)
+    key_bias = states.new_zeros(1, states.shape[1] + 1, dtype=torch.float32)
+    key_bias[0, -1] = math.log(padding)
+    return WanCond(torch.nn.functional.pad(states, (0, 0, 0, 1)), key_bias, **more)
 
-    def add_wan_parts(self, vae_folder: str = "vae") -> None:
+
+class Cond(NamedTuple):
+    dit: WanCond
+    image: Tensor | None = None  # a given first frame's latents, or channels to go beside the noisy latents
+
+    def with_first_frame(self, latents: Tensor) -> Tensor:
+        if self.image is None or not self.dit.has_first_frame:
+            return latents
+        return torch.cat((self.image, latents[:, :, 1:]), 2)
+
+    def dit_input(self, latents: Tensor) -> Tensor:
+        if self.image is None or self.dit.has_first_frame:
+            return self.with_first_frame(latents)
+        return torch.cat((latents, self.image), 1)
+
+
+class WanLineage(Family):
+    """UMT5 and a Wan VAE round a Wan DiT, which is what Wan, MOVA and LongLive all have."""
+
+    resampling = Image.Resampling.LANCZOS
+
+    def add_vae_and_text_encoder(self, vae_folder: str = "vae") -> None:
         """Once there is a `dit`."""
-        vae_files = self.checkpoint.part(vae_folder, self.engine.vae_path)
-        self.vae = self.add(vae_folder, "vae", parts.wan_vae, vae_files)
-        self.text_encoder = self.add("text_encoder", "text_encoder", parts.t5_encoder)
-        self.tokenizer = parts.load_tokenizer(self.checkpoint)
-        dit, vae = self.dit.outline.config, self.vae.outline.config
-        self.strides = time, space = vae.scale_factor_temporal, vae.scale_factor_spatial
+        self.vae = self.add(vae_folder, "vae", encoders.wan_vae, self.checkpoint.part(vae_folder, self.engine.vae_path))
+        self.text_encoder = self.add("text_encoder", "text_encoder", encoders.t5_encoder)
+        self.tokenizer = encoders.load_tokenizer(self.checkpoint)
+        dit = self.dit.model.config
+        vae = self.vae.model
         # With an image, a mask and the image's latents go in beside the noisy ones.
-        self.needs_image = dit.in_channels == 2 * vae.z_dim + time
+        self.needs_image = dit.in_channels == 2 * vae.channels + vae.time_stride
         latent = dit.out_channels if self.needs_image else dit.in_channels
-        self.require_fit(latent=(latent, vae.z_dim), text=(dit.text_dim, self.text_encoder.outline.config.d_model))
+        self.require_fit(latent=(latent, vae.channels), text=(dit.text_dim, self.text_encoder.model.config.d_model))
         frames, rows, columns = dit.patch_size
         self.size_rules = {
-            "height": (rows * space,) * 2,
-            "width": (columns * space,) * 2,
-            "num_frames": (1 + (frames - 1) * time, frames * time),
+            "height": (rows * vae.stride,) * 2,
+            "width": (columns * vae.stride,) * 2,
+            "num_frames": (vae.frame_count(frames), frames * vae.time_stride),
         }
 
-    def require_image(self, options: SamplingOptions) -> None:
-        if self.needs_image and options.image_path is None:
+    def set_boundary(self, ratio: Any) -> None:
+        checked = parse_value("boundary_ratio", number(0, 1), ratio)
+        self.defaults = dataclasses.replace(self.defaults, boundary_ratio=checked)
+
+    def is_low_noise(self, timestep: float, options: SamplingOptions) -> bool:
+        """Whether a second expert has taken over."""
+        return timestep < (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
+
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        if self.needs_image and not request.images:
             raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
+        return request
 
-    def boundary(self, options: SamplingOptions) -> float:
-        """The timestep below which a second expert takes over."""
-        return (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
-
-    def encode(self, prompt: str) -> Tensor:
-        """[1, tokens, text_dim]. The encoder masks padding out, so none is given to it."""
+    def tokenize(self, prompt: str) -> encoders.Tokens:
+        """The encoder masks padding out, so none is given to it."""
         text = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
-        ids, mask = parts.tokenized(self.tokenizer, text, TEXT_ROWS, self.device, "Wan")
-        if self.model_id == "demo" and self.tokenizer.unk_token_id in ids[0].tolist():
-            warnings.warn(f"the demo is an install check, and knows only these words: {DEMO_WORDS}", DitfuseWarning, 2)
-        return self.recalled(
-            prompt, lambda: self.use(self.text_encoder)[0](ids, mask).last_hidden_state.to(self.dit.dtype)
-        )
+        tokens = encoders.tokenize(self.tokenizer, text, TEXT_LEN, "Wan")
+        if self.model_id == "demo" and self.tokenizer.unk_token_id in tokens.ids:
+            note(f"the demo is an install check, and knows only these words: {DEMO_WORDS}")
+        return tokens
 
-    def image_latents(self, picture: Image.Image, frames: int) -> Tensor:
-        """Of a clip that is the picture and then grey."""
-        vae, pixels = self.use(self.vae)[0], torch.from_numpy(np.array(picture)).to(self.device).permute(2, 0, 1)
-        clip = torch.zeros(1, 3, frames, picture.height, picture.width, dtype=self.vae.dtype, device=self.device)
-        clip[0, :, 0] = pixels / 255 * 2 - 1
-        try:
-            latents = vae.encode(clip).latent_dist.mode().float()
-        finally:
-            vae.clear_cache()
-        mean, std = parts.channel_statistics(vae, latents)
-        return (latents - mean) / std
+    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> list[Tensor]:
+        (model,) = weights.use(self.text_encoder)
+        return [model(**text.inputs(self.device)).last_hidden_state.to(self.dit.dtype) for text in tokens]
 
-    def masked(self, latents: Tensor) -> Tensor:
-        """Behind the channels that mark the first frame as given."""
-        mask = latents.new_zeros(1, self.strides[0], *latents.shape[2:])
+    def image_frames(self, options: SamplingOptions) -> int:
+        return options.num_frames if self.needs_image else 1
+
+    def encode_images(
+        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
+    ) -> Any:
+        """The latents. Where the DiT takes them as more channels, those that mark the first frame go before them."""
+        size = options.width, options.height
+        pixels = torch.from_numpy(np.array(cropped(images[0], *size).resize(size, self.resampling)))
+        pixels = pixels.to(self.device).permute(2, 0, 1) / 255 * 2 - 1
+        (vae,) = weights.use(self.vae)
+        latents = vae.encode(pixels, self.image_frames(options), tiled)[None]
+        if not self.needs_image:
+            return latents
+        mask = latents.new_zeros(1, vae.time_stride, *latents.shape[2:])
         mask[:, :, 0] = 1
         return torch.cat((mask, latents), 1)
 
-    def latent_shape(self, options: SamplingOptions) -> tuple[int, ...]:
-        (time, space), channels = self.strides, self.vae.outline.config.z_dim
-        return 1, channels, (options.num_frames - 1) // time + 1, options.height // space, options.width // space
+    def latent_shapes(self, options: SamplingOptions) -> dict[str, tuple[int, ...]]:
+        vae = self.vae.model
+        frames = (options.num_frames - 1) // vae.time_stride + 1
+        return {"visual": (1, vae.channels, frames, options.height // vae.stride, options.width // vae.stride)}
 
     def token_count(self, options: SamplingOptions) -> int:
-        return math.prod(self.dit.outline.grid(self.latent_shape(options)))
+        return math.prod(self.dit.model.grid(self.latent_shapes(options)["visual"]))
 
-    def vae_input(self, latents: Tensor) -> Tensor:
-        mean, std = parts.channel_statistics(self.vae.outline, latents)
-        return latents * std + mean
+    def predict(self, nets: Sequence[Any], latents: Latents, timestep: Tensor, cond: Any, ctx: Context) -> Latents:
+        return {"visual": nets[0](cond.dit_input(latents["visual"]), timestep, cond.dit, ctx)}
 
 
-class WanPipeline(WanParts):
+class Wan(WanLineage):
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)
         boundary = checkpoint.index.get("boundary_ratio")
         names = ["transformer"] if boundary is None else ["transformer", "transformer_2"]
         self.experts = [self.add(name, "dit" if boundary is None else "expert", build_dit) for name in names]
         self.dit = self.experts[0]
-        self.add_wan_parts()
-        config, last = self.dit.outline.config, self.experts[-1].outline.config
+        self.add_vae_and_text_encoder()
+        first = self.dit.model.config
+        last = self.experts[-1].model.config
         self.require_fit(
-            input=(last.in_channels, config.in_channels),
-            text=(last.text_dim, config.text_dim),
-            CLIP=(last.image_dim or 0, config.image_dim or 0),
+            input=(last.in_channels, first.in_channels),
+            text=(last.text_dim, first.text_dim),
+            CLIP=(last.image_dim or 0, first.image_dim or 0),
         )
-        self.image_encoder: Component | None = None
-        if config.image_dim:
-            self.image_encoder = self.add("image_encoder", "image_encoder", parts.clip_image_encoder)
-            self.require_fit(CLIP=(config.image_dim, self.image_encoder.outline.config.hidden_size))
-            self._image_processor = _load_image_processor(checkpoint)
+        self.image_encoder: ComponentSpec | None = None
+        if first.image_dim:
+            self.image_encoder = self.add("image_encoder", "image_encoder", encoders.clip_image_encoder)
+            self.require_fit(CLIP=(first.image_dim, self.image_encoder.model.config.hidden_size))
+            self._image_processor = encoders.load_image_processor(checkpoint)
         # TI2V takes an image as its first latent frame, at timestep 0.
         self._pins_first_frame = bool(checkpoint.index.get("expand_timesteps"))
         self.choose_model(DEFAULTS, self._told_from_checkpoint())
-        self.extras = {"dmd_denoising_steps"}
+        self.own_options = {"dmd_denoising_steps"}
         if self.needs_image or self._pins_first_frame:
-            self.extras.add("image_path")
+            self.own_options.add("image_path")
         if boundary is not None:
-            self.extras |= {"guidance_scale_2", "boundary_ratio"}
-            self.engine_extras = ("transformer_2_path",)
-            ratio = parse_value("boundary_ratio", number(0, 1), boundary)
-            self.defaults = dataclasses.replace(self.defaults, boundary_ratio=ratio)
+            self.own_options |= {"guidance_scale_2", "boundary_ratio"}
+            self.own_engine_options = ("transformer_2_path",)
+            self.set_boundary(boundary)
 
     def _told_from_checkpoint(self) -> str:
         if self._pins_first_frame:
@@ -167,10 +198,10 @@ class WanPipeline(WanParts):
             return "Wan2.2-I2V-A14B" if self.needs_image else "Wan2.2-T2V-A14B"
         if self.needs_image:  # The two releases differ only in their shift.
             return "Wan2.1-I2V-14B-720P" if self.scheduler_config.get("flow_shift") == 5 else "Wan2.1-I2V-14B-480P"
-        return "Wan2.1-T2V-14B" if self.dit.outline.width >= 5120 else "Wan2.1-T2V-1.3B"
+        return "Wan2.1-T2V-14B" if self.dit.model.width >= 5120 else "Wan2.1-T2V-1.3B"
 
-    def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
-        self.require_image(options)
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        options = super().resolve(request, given).options
         changes: dict[str, Any] = {}
         if steps := options.dmd_denoising_steps:
             if "flow_shift" in given or ("num_inference_steps" in given and options.num_inference_steps != len(steps)):
@@ -183,82 +214,39 @@ class WanPipeline(WanParts):
         follows = "guidance_scale" in given or steps or options.guidance_scale_2 is None
         if len(self.experts) == 2 and "guidance_scale_2" not in given and follows:
             changes["guidance_scale_2"] = changes.get("guidance_scale", options.guidance_scale)
-        return dataclasses.replace(options, **changes)
+        return request._replace(options=dataclasses.replace(options, **changes))
 
     def _scales(self, options: SamplingOptions) -> list[float]:
         """Each expert's; 1 is off. As in the reference, the second may go below 1 only if the first is guided."""
-        first, second = max(options.guidance_scale, 1), options.guidance_scale_2
+        first = max(options.guidance_scale, 1)
+        second = options.guidance_scale_2
         return [first] if second is None or len(self.experts) == 1 else [first, second if first > 1 else max(second, 1)]
 
     def is_guided(self, options: SamplingOptions) -> bool:
         return max(self._scales(options)) > 1
 
-    def scheduler(self, options: SamplingOptions) -> Any:
-        return Renoising(options.dmd_denoising_steps) if options.dmd_denoising_steps else super().scheduler(options)
-
-    def encode_image(self, picture: Image.Image, options: SamplingOptions) -> tuple[Tensor, Tensor | None]:
+    def encode_images(
+        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """The latents, and CLIP's view."""
-        seen, sized = None, picture.resize((options.width, options.height), Image.Resampling.LANCZOS)
-        if self._pins_first_frame:
-            return self.image_latents(sized, 1), None
+        seen = None
         if self.image_encoder:
-            pixels = self._image_processor(images=picture, return_tensors="pt").pixel_values.to(self.device)
-            seen = self.use(self.image_encoder)[0](pixels, output_hidden_states=True).hidden_states[-2]
-        return self.masked(self.image_latents(sized, options.num_frames)), seen
+            image = cropped(images[0], options.width, options.height)
+            pixels = self._image_processor(images=image, return_tensors="pt").pixel_values.to(self.device)
+            seen = weights.use(self.image_encoder)[0](pixels, output_hidden_states=True).hidden_states[-2]
+        return super().encode_images(weights, images, options, tiled), seen
 
-    def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        boundary = self.boundary(options)
-        experts = [
-            self._expert_predictor(expert, scale, until, conditions, options)
-            for expert, scale, until in zip(self.experts, self._scales(options), (boundary, 0), strict=False)
-        ]
+    def scheduler(self, options: SamplingOptions) -> Any:
+        return DMDScheduler(options.dmd_denoising_steps) if options.dmd_denoising_steps else super().scheduler(options)
 
-        def predict(latents: Tensor, timestep: float) -> Tensor:
-            if conditions.image is not None and not self._pins_first_frame:
-                latents = torch.cat((latents, conditions.image[0]), 1)
-            return experts[-1 if timestep < boundary else 0](self.finished(latents, conditions).latents, timestep)
+    def stage(self, timestep: float, options: SamplingOptions) -> Stage:
+        expert = -1 if self.is_low_noise(timestep, options) else 0
+        scale = self._scales(options)[expert]
+        return Stage((self.experts[expert],), None if scale == 1 else scale)
 
-        return predict
+    def cond(self, text: Tensor, image: Any, options: SamplingOptions) -> Cond:
+        latents, seen = image or (None, None)
+        return Cond(padded_text(text, image=seen, has_first_frame=bool(image) and self._pins_first_frame), latents)
 
-    def _expert_predictor(
-        self, expert: Component, scale: float, until: float, conditions: Conditions, options: SamplingOptions
-    ) -> Predictor:
-        pinned = conditions.image is not None and self._pins_first_frame
-        guided = conditions.negative is not None and scale != 1
-        passes = Passes(self, options, [expert], guided)
-        layout = expert.outline.layout(self.latent_shape(options), self.device, passes.split, pinned)
-
-        def branch(states: Any) -> Pass:
-            text = padded_text(states, conditions.image and conditions.image[1])
-            return lambda dits, latents, timestep, shortcuts: dits[0](latents, timestep, text, layout, shortcuts)
-
-        negative = branch(conditions.negative) if guided else None
-        combine = functools.partial(extrapolated, scale=scale)
-        return passes.predictor(branch(conditions.positive), negative, combine, until)
-
-    def finished(self, latents: Tensor, conditions: Conditions) -> Sampled:
-        if conditions.image is None or not self._pins_first_frame:
-            return Sampled(latents)
-        return Sampled(torch.cat((conditions.image[0], latents[:, :, 1:]), 2))
-
-
-def padded_text(states: Tensor, image: Tensor | None = None) -> WanText:
-    """Wan attends to 512 rows, zeros after the prompt. One zero row, weighted by their count, does the same."""
-    padding = TEXT_ROWS - states.shape[1]
-    if padding == 0 or ops.default_backend("attention") in ops.LIBRARY_BACKENDS:  # Those take no key_bias.
-        return WanText(torch.nn.functional.pad(states, (0, 0, 0, padding)), None, image)
-    key_bias = states.new_zeros(1, states.shape[1] + 1, dtype=torch.float32)
-    key_bias[0, -1] = math.log(padding)
-    return WanText(torch.nn.functional.pad(states, (0, 0, 0, 1)), key_bias, image)
-
-
-def _load_image_processor(checkpoint: Checkpoint) -> Any:
-    import transformers
-
-    folder = checkpoint.whole_folder("image_processor")
-    # The Pillow one needs no torchvision, and is what the model was published with.
-    kind = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
-    try:
-        return kind.from_dict(checkpoint.config("image_processor", "preprocessor_config.json"))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the image processor in {folder} cannot be read: {first_line(error)}") from None
+    def finish(self, latents: Latents, cond: Cond) -> Latents:
+        return {"visual": cond.with_first_frame(latents["visual"])}

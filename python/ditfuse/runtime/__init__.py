@@ -1,1 +1,1 @@
-"""What every pipeline shares: options, the denoising loop, placement and outputs."""
+"""What every family shares: the denoising loop, weights and their placement, and ranks."""

@@ -1,12 +1,10 @@
 """What a tuning table says of the approximations: on some cards and at some sizes, one is slower as well as lossy."""
 
-import warnings
-
 import torch
 
-from ..errors import DitfuseWarning
+from ..errors import note
 from ..ops import _tables
-from .options import SamplingOptions
+from ..options import SamplingOptions
 
 
 def form_of(kind: str, width: int, dtype: torch.dtype) -> str:
@@ -33,4 +31,4 @@ def warn_of_slow_approximations(
         if (ratio := seconds / cost.seconds["exact"]) > 1:
             part = "the products" if kind == "fp8" else "attention"
             measured = f"by `ditfuse tune`'s measurement, it makes {part} take {ratio:.2f} times as long at this size"
-            warnings.warn(f"{flag} is slower than the exact run on this device: {measured}", DitfuseWarning, 2)
+            note(f"{flag} is slower than the exact run on this device: {measured}")

@@ -1,103 +1,117 @@
-"""What a family of models supplies to the runner."""
+"""What a family of models supplies to the runtime: its facts and its maths, and nothing of placement or ranks."""
 
 import abc
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
 from ..io.checkpoint import Checkpoint, Part
-from . import decoding, devices
-from .component import Builder, Component, Role
-from .denoise import Predictor, StepCallback, denoise
-from .options import EngineOptions, SamplingOptions
-from .parallel.degrees import Degrees
-from .parallel.ranks import Ranks
-from .recent import RecentPrompts
-from .request import SizeRules
-from .schedulers import make_scheduler, noise
+from ..models.context import Context
+from ..options import EngineOptions, SamplingOptions
+from .component import Builder, ComponentSpec, Role
+from .device import DTYPES
+from .request import Request, SizeRules
+from .schedulers import make_scheduler
+from .weights import WeightStore
+
+# "visual" is the video's, [1, C, T, H, W], or the image's, [1, C, H, W]. A model with sound has "audio" too.
+Latents = dict[str, Tensor]
+# From prompts to their encodings. Recent ones are remembered.
+Encode = Callable[[Sequence[str]], dict[str, Any]]
 
 
-class Conditions(NamedTuple):
-    """What the family's encoders made. Each is a tensor, or tuples and lists of them."""
+class Stage(NamedTuple):
+    """How a step is predicted. With no components, its velocity is zero."""
 
-    positive: Any
-    negative: Any | None  # None turns guidance off.
-    image: Any | None
+    components: tuple[ComponentSpec, ...]
+    guidance: float | None = None  # None for a single branch
+
+
+class Step(NamedTuple):
+    number: int  # 0 for the starting noise
+    latents: Latents
 
 
 class Sampled(NamedTuple):
-    """A finished stretch of one output's latents. For most models it is the whole."""
+    """A finished stretch of one output. For most models it is the whole."""
 
-    latents: Tensor
+    latents: Latents
     final: bool = True
-    audio_latents: Tensor | None = None
 
 
-# (seed, what to call after each step) -> one output's latents
-Sampler = Callable[[int, StepCallback], Iterator[Sampled]]
+class Sampler(Protocol):
+    """The runtime's side of making one output."""
+
+    prompt: str
+    options: SamplingOptions
+    image: Any  # what `encode_images` gave, on the device
+
+    def text(self, prompt: str) -> Any:
+        """A prompt's encoding, on the device."""
+
+    def noise(self, shape: Sequence[int]) -> Tensor:
+        """The next draw from the output's seed."""
+
+    def denoise(self, latents: Latents, conds: Sequence[Any]) -> Generator[Step, None, Latents]:
+        """The loop. `conds` are the prompt's and, with guidance, the negative prompt's."""
+
+    def clean_pass(self, latents: Latents, conds: Sequence[Any]) -> None:
+        """One pass of each branch at timestep 0, for what it leaves in the conds."""
+
+    def new_prompt(self, block: int, texts_of: Callable[[str], list[str]]) -> str | None:
+        """What `set_prompt` has been given since the last block, if anything. Its texts are then encoded."""
 
 
 class Family(abc.ABC):
-    """The part of a pipeline that differs from model to model."""
-
-    dit: Component
-    vae: Component
+    dit: ComponentSpec
+    vae: ComponentSpec
     model_id: str
     defaults: SamplingOptions
     size_rules: SizeRules
-    extras: Collection[str] = ()  # the sampling options that it has, of those that not every model has
-    engine_extras: Collection[str] = ()  # the same, of the engine options
-    degrees = Degrees()
+    own_options: Collection[str] = ()  # the sampling options that it has, of those that not every model has
+    own_engine_options: Collection[str] = ()
     fp16_works = True
-    ring_works = True
-    streams_blocks = False  # It makes frames a block at a time, and they are worth keeping if it is interrupted.
+    is_causal = False  # It makes frames a block at a time, attending to a cache.
     max_frames = 4093  # as far as Wan's own table of positions reaches
+    max_images = 1
+    remembered_prompts = 16  # An encoding has at most 15 MiB.
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
-        self.checkpoint, self.engine, self.device = checkpoint, engine, device
-        self.components: list[Component] = []
-        self.ranks = Ranks()
-        self.recent = RecentPrompts(16)  # An encoding has at most 15 MiB.
+        self.checkpoint = checkpoint
+        self.engine = engine
+        self.device = device
+        self.components: list[ComponentSpec] = []
         self.scheduler_config = checkpoint.config("scheduler", "scheduler_config.json")
 
-    def add(self, name: str, role: Role, build: Builder, part: Part | None = None) -> Component:
-        """The only way to get a network, so none can be left out of placement. `name` is its folder."""
-        engine, exact = self.engine, "fp32" if self.engine.dit_precision == "fp32" else "bf16"
-        texts = engine.text_encoder_precisions or (exact,)
+    def add(self, name: str, role: Role, build: Builder, part: Part | None = None) -> ComponentSpec:
+        """Declares a network. `name` is its folder."""
+        engine = self.engine
+        texts = engine.text_encoder_precisions or ["fp32" if engine.dit_precision == "fp32" else "bf16"]
         precision = {
-            "text_encoder": texts[min(sum(c.role == role for c in self.components), len(texts) - 1)],
+            "text_encoder": texts[min(sum(spec.role == role for spec in self.components), len(texts) - 1)],
             "image_encoder": engine.image_encoder_precision,
             "vae": engine.vae_precision,
         }.get(role, engine.dit_precision)
         part = part or self.checkpoint.part(name, getattr(engine, f"{name}_path", None))
-        self.components.append(Component(name, role, part, build, self.device, devices.DTYPES[precision]))
-        self.components[-1].compiles = engine.enable_torch_compile
+        self.components.append(ComponentSpec(name, role, part, build, DTYPES[precision]))
         return self.components[-1]
-
-    def use(self, *wanted: Component) -> list[Any]:
-        """Their modules, ready to run. Every other offloaded component leaves the device first."""
-        for component in self.components:
-            if component not in wanted:
-                component.set_aside()
-        return [component.load() for component in wanted]
 
     def choose_model(self, defaults: dict[str, SamplingOptions], told_from_checkpoint: str) -> None:
         given = str(self.engine.model_id or self.checkpoint.index.get("_model_id") or told_from_checkpoint)
         wanted = given.lower().rpartition("/")[2].removesuffix("-diffusers")
-        for name in defaults:
-            if name.lower() in (wanted, re.sub(r"-\d+b$", "", wanted)):
-                self.model_id, self.defaults = name, defaults[name]
-                return
-        raise InputError(
-            f"model_id (--model-id) is {given!r}; for this pipeline it must be one of {', '.join(defaults)}"
-        )
+        names = [name for name in defaults if name.lower() in (wanted, re.sub(r"-\d+b$", "", wanted))]
+        if not names:
+            known = ", ".join(defaults)
+            raise InputError(f"model_id (--model-id) is {given!r}; for this pipeline it must be one of {known}")
+        self.model_id = names[0]
+        self.defaults = defaults[self.model_id]
 
     def require_fit(self, **widths: tuple[int, int]) -> None:
         """For each kind of channel, how many the transformer takes and how many it would be given."""
@@ -108,34 +122,54 @@ class Family(abc.ABC):
                     f"channels, and would be given {supplied}"
                 )
 
-    def check_loras(self, paths: Collection[str]) -> None:  # noqa: B027
-        """May object to files that fit."""
+    # Checking a request
 
-    def settled(self, options: SamplingOptions, given: Collection[str]) -> SamplingOptions:
-        """With the options that follow from others filled in. May refuse a combination."""
-        return options
+    def resolve(self, request: Request, given: Collection[str]) -> Request:
+        """The request with all that follows from the options named in `given`. It may refuse a combination."""
+        return request
+
+    def check_loras(self, files: Collection[Path]) -> None:  # noqa: B027
+        """It may object to files that fit."""
+
+    def components_for(self, request: Request | None) -> list[ComponentSpec]:
+        return [self.vae] if request and request.saved else self.components
 
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale > 1
 
+    # Encoding
+
     @abc.abstractmethod
-    def encode(self, prompt: str) -> Any:
-        """One prompt's conditioning."""
+    def tokenize(self, prompt: str) -> Hashable:
+        """All that the encoders read. It is the key by which an encoding is remembered."""
 
-    def recalled(self, prompt: str, run_encoder: Callable[[], Any]) -> Any:
-        """On the CPU. Tokenising is left outside, so that its notes are given every time."""
-        return self.recent.encodings([prompt], lambda _: [tree_map_only(Tensor, Tensor.cpu, run_encoder())])[prompt]
+    @abc.abstractmethod
+    def encode(self, weights: WeightStore, tokens: Sequence[Any]) -> list[Any]:
+        """Each one's encoding: a tensor, or a tuple of them."""
 
-    def encode_all(self, prompts: list[str], options: SamplingOptions) -> list[Any]:
-        return [self.encode(prompt) for prompt in prompts]
+    def prompts_at_once(self, request: Request) -> int:
+        """How many of a request's prompts are encoded before any is sampled."""
+        return 128
 
-    def encode_image(self, picture: Image.Image, options: SamplingOptions) -> Any:
-        """For a model that has image_path among its extras."""
+    def encode_texts(self, encode: Encode, prompts: list[str], options: SamplingOptions) -> dict[str, Any]:
+        """Every text that the outputs of these prompts need."""
+        return encode([*prompts, options.negative_prompt] if self.is_guided(options) else prompts)
+
+    def encode_images(
+        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
+    ) -> Any:
+        """For a model that has image_path among its own options."""
         raise NotImplementedError
 
+    def image_frames(self, options: SamplingOptions) -> int:
+        """The length of the clip that an image is encoded as."""
+        return 1
+
+    # Sampling
+
     @abc.abstractmethod
-    def latent_shape(self, options: SamplingOptions) -> tuple[int, ...]:
-        """[1, C, T, H, W] for a video, and [1, C, H, W] for a picture."""
+    def latent_shapes(self, options: SamplingOptions) -> dict[str, tuple[int, ...]]:
+        """In the order in which their noise is drawn."""
 
     @abc.abstractmethod
     def token_count(self, options: SamplingOptions) -> int:
@@ -144,56 +178,61 @@ class Family(abc.ABC):
     def scheduler(self, options: SamplingOptions) -> Any:
         return make_scheduler(self.scheduler_config, options.num_inference_steps, options.flow_shift)
 
-    @abc.abstractmethod
-    def predictor(self, conditions: Conditions, options: SamplingOptions) -> Predictor:
-        """One step's guided prediction. Whatever it caches lasts as long as it does."""
+    def total_steps(self, options: SamplingOptions) -> int:
+        return len(self.scheduler(options).timesteps)
 
-    def graph_obstacle(self, options: SamplingOptions) -> str | None:
-        """Why a step cannot be replayed as a CUDA graph."""
-        dits = [component for component in self.components if component.is_dit]
-        obstacles = {
-            "a model that makes its frames in blocks": self.streams_blocks,
-            "several ranks": self.degrees.world > 1,
-            "layerwise offload": self.engine.dit_layerwise_offload
-            or any(c.placement.mode == "layerwise" for c in dits),
-            "a quantised file": any(component.has_packed_weights for component in dits),
-            "--step-cache": options.step_cache,
-            "--sparse-attention": options.sparse_attention,
-        }
-        return next((name for name, present in obstacles.items() if present), None)
+    def stage(self, timestep: float, options: SamplingOptions) -> Stage:
+        return Stage((self.dit,), options.guidance_scale if self.is_guided(options) else None)
 
-    def finished(self, latents: Tensor, conditions: Conditions) -> Sampled:
-        return Sampled(latents)
+    def cond(self, text: Any, image: Any, options: SamplingOptions) -> Any:
+        """What `predict` takes for one branch, from the encodings."""
+        return text
 
-    def sampler(self, conditions: Conditions, options: SamplingOptions) -> Sampler:
-        predict = self.predictor(conditions, options)
+    def conds(self, sampler: Sampler) -> list[Any]:
+        options = sampler.options
+        prompts = [sampler.prompt, options.negative_prompt] if self.is_guided(options) else [sampler.prompt]
+        return [self.cond(sampler.text(prompt), sampler.image, options) for prompt in prompts]
 
-        def sample(seed: int, on_step: StepCallback) -> Iterator[Sampled]:
-            generator = torch.Generator("cpu").manual_seed(seed)
-            start = noise(self.latent_shape(options), generator, self.device)
-            yield self.finished(denoise(predict, self.scheduler(options), start, generator, on_step), conditions)
+    def predict(self, nets: Sequence[Any], latents: Latents, timestep: Tensor, cond: Any, ctx: Context) -> Latents:
+        """One branch's velocities. `nets` are the modules of the stage's components."""
+        return {"visual": nets[0](latents["visual"], timestep, cond, ctx)}
 
-        return sample
+    def guide(self, cond: Tensor, uncond: Tensor, scale: float, options: SamplingOptions) -> Tensor:
+        return cfg(cond, uncond, scale)
 
-    @abc.abstractmethod
-    def vae_input(self, latents: Tensor) -> Tensor:
-        """The latents on the VAE's own scale. The VAE is loaded."""
+    def finish(self, latents: Latents, cond: Any) -> Latents:
+        return latents
 
-    def frame_count(self, latents: Tensor, at_start: bool = True) -> int:
-        stride = self.vae.outline.config.scale_factor_temporal if latents.ndim == 5 else 1
-        return latents.shape[2] * stride - (stride - 1) * at_start if latents.ndim == 5 else 1
+    def sample(self, sampler: Sampler) -> Iterator[Step | Sampled]:
+        """Makes one output. Other requests may use the weights at every yield."""
+        conds = self.conds(sampler)
+        noise = {name: sampler.noise(shape) for name, shape in self.latent_shapes(sampler.options).items()}
+        latents = yield from sampler.denoise(noise, conds)
+        yield Sampled(self.finish(latents, conds[0]))
 
-    def decode_audio(self, latents: Any, options: SamplingOptions) -> tuple[np.ndarray, int]:
-        """float32 [channels, samples], and their rate. For a model that samples audio latents."""
+    def decode_audio(self, weights: WeightStore, latents: Tensor, options: SamplingOptions) -> tuple[np.ndarray, int]:
+        """float32 [channels, samples], and their rate. For a model that has audio latents."""
         raise NotImplementedError
 
-    def activation_bytes(self, options: SamplingOptions) -> dict[str, int]:
-        """An estimate for each stage, which the memory plan leaves room for."""
-        tokens = self.token_count(options) // (self.ranks.degrees.ring * self.ranks.degrees.ulysses)
-        pixels = options.width * options.height
-        pixels = min(pixels, 512 * 512) if self.engine.vae_tiling else pixels
-        copies = 16 + 4 * bool(options.sparse_attention) + 5 * bool(options.step_cache)
-        return {
-            "dit": copies * tokens * self.dit.outline.width * self.dit.dtype.itemsize,
-            "vae": decoding.decoding_bytes(self.vae.outline, pixels, options.num_frames, self.vae.dtype.itemsize),
-        }
+    # Estimates for the memory plan, in bytes
+
+    def text_bytes(self, request: Request | None) -> int:
+        """The text encoders' activations, for 512 tokens."""
+        encoders = [spec for spec in self.components if spec.role == "text_encoder"]
+        return max(96 * 512 * spec.model.config.hidden_size * spec.dtype.itemsize for spec in encoders)
+
+    def dit_bytes(self, options: SamplingOptions, tokens: int, branches: int) -> int:
+        """The DiT's activations, where it runs so many tokens and branches."""
+        return self.dit.model.activation_values(tokens, branches, options.num_inference_steps) * self.dit.dtype.itemsize
+
+    def audio_bytes(self, options: SamplingOptions) -> int:
+        return 0
+
+    def cache_bytes(self, options: SamplingOptions) -> int:
+        """What stays on the device through every stage."""
+        return 0
+
+
+def cfg(cond: Tensor, uncond: Tensor, scale: float) -> Tensor:
+    """Classifier-free guidance."""
+    return uncond + scale * (cond - uncond)

@@ -1,118 +1,239 @@
-"""Decides where each component's weights stay, from the flags and the memory that is free."""
+"""Plans one request's memory: where each component's weights stay, and whether the VAE needs tiles."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import torch
+from typing import NamedTuple
 
 from ..errors import InputError
-from . import devices
-from .component import Component, Mode, Placement
-from .options import EngineOptions
+from ..options import EngineOptions, SamplingOptions
+from . import device as devices
+from .component import Component, Mode, Placement, Sizes
+from .distributed.degrees import Degrees
+from .distributed.mesh import Mesh
+from .family import Family
+from .loras import Loras
+from .request import Request
+from .weights import MemoryPlan, Setup, WeightStore
 
+# On a GPU: for the libraries' handles and workspaces, and for what the allocator cannot hand out.
+RESERVE = 2**29
 # From the one that it costs most to move, since it runs at every step, to the one that it costs least.
-_STAGES = ("dit", "vae", "image_encoder", "text_encoder")
+_KINDS = ("dit", "vae", "image_encoder", "text_encoder")
+# Each stage, and the kind of component that runs in it.
+_STAGES = {**{kind: kind for kind in _KINDS}, "vae_encoder": "vae"}
 _WORDS = {"resident": "resident", "whole": "offloaded", "layerwise": "layer by layer", "sharded": "sharded"}
+_TILED = {"vae_encoder": "the image is encoded", "vae": "the output is decoded"}
+_TILING_NOTE = "there is too little memory to do it whole, so {} in tiles, which changes it slightly"
 
 
-def _stage(component: Component) -> str:
-    return "dit" if component.role == "expert" else component.role
+class Entry(NamedTuple):
+    component: Component
+    sizes: Sizes
 
+    @property
+    def kind(self) -> str:
+        return "dit" if self.component.spec.is_dit else self.component.spec.role
 
-def _size(component: Component) -> int:
-    rest, table, blocks = component.sizes
-    return rest + table + sum(blocks)
+    @property
+    def total(self) -> int:
+        return self.sizes.rest + self.sizes.table + sum(self.sizes.blocks)
 
-
-def _choices(stage: str, members: Sequence[Component], engine: EngineOptions) -> list[Mode]:
-    """The modes that the flags allow, fastest first."""
-    if stage == "dit" and engine.use_fsdp_inference:
-        return ["sharded"]
-    if stage == "dit" and engine.dit_layerwise_offload:
-        return ["layerwise"]
-    offload = getattr(engine, f"{stage}_cpu_offload")
-    idle_mostly = any(c.role == "expert" or ("encoder" in stage and _size(c) > 2**30) for c in members)
-    allowed: dict[Mode, bool] = {
-        "resident": offload is False or (offload is None and not idle_mostly),
-        "whole": offload is not False,
-        "layerwise": engine.dit_layerwise_offload is None and not engine.enable_breakable_cuda_graph
-        if stage == "dit"
-        else stage != "vae" and offload is not False,
-    }
-    return [mode for mode in allowed if allowed[mode]]
-
-
-def _needs(components: Sequence[Component], modes: Mapping[str, Mode], shards: int) -> dict[str, int]:
-    """The bytes of weights on the device during each stage."""
-    always, lent, experts = 0, dict.fromkeys(_STAGES, 0), [0]
-    for component in components:
-        (rest, table, blocks), mode = component.sizes, modes[_stage(component)]
-        always += {"resident": rest + table + sum(blocks), "sharded": rest + sum(blocks) // shards}.get(mode, 0)
+    def device_bytes(self, mode: Mode, shards: int) -> tuple[int, int]:
+        """What stays on the device, and what comes on top while it runs."""
+        rest, _, blocks, _ = self.sizes
         two_blocks = 2 * max(blocks, default=0)
-        visiting = {"whole": rest + sum(blocks), "layerwise": rest + two_blocks, "sharded": two_blocks}.get(mode, 0)
-        if component.role == "expert":
-            experts.append(visiting)
-        else:
-            lent[component.role] += visiting
-    lent["dit"] += max(experts)
-    return {stage: always + lent[stage] for stage in _STAGES}
+        stays = {"resident": self.total, "sharded": rest + sum(blocks) // shards}.get(mode, 0)
+        visits = {"whole": rest + sum(blocks), "layerwise": rest + two_blocks, "sharded": two_blocks}.get(mode, 0)
+        return stays, visits
 
 
-def plan(
-    components: Sequence[Component],
-    engine: EngineOptions,
-    activations: Mapping[str, int],
-    certain: bool,
-    neighbours: int = 1,
-    mesh: Any = None,
-) -> str:
-    """Set each component's placement, and describe them in a line.
+def _own_tokens(family: Family, options: SamplingOptions, degrees: Degrees) -> int:
+    ranks = degrees.ring * degrees.ulysses * (1 if family.is_guided(options) else degrees.cfg)
+    return -(-family.token_count(options) // ranks)
 
-    `activations` are each stage's estimated bytes, and `certain` if they are those of the actual request. `neighbours`
-    ranks share this machine's memory.
-    """
-    device, host = components[0].device, devices.free_host_bytes() // neighbours
-    free = host if device.type == "cpu" else devices.free_device_bytes(device)
-    budget, shards = min(engine.max_memory or free, free), 1 if mesh is None else mesh.size(-1)
-    choices = [_choices(stage, [c for c in components if _stage(c) == stage], engine) for stage in _STAGES]
 
-    def shortfall(modes: Mapping[str, Mode]) -> int:
-        needs = _needs(components, modes, shards)
-        return sum(max(need + activations.get(stage, 0) - budget, 0) for stage, need in needs.items())
+def _certain_dit_bytes(family: Family, options: SamplingOptions, degrees: Degrees) -> int:
+    """The part of the DiT's estimate that is sure enough to refuse a request by."""
+    tokens = family.dit_bytes(options, _own_tokens(family, options, degrees), 1) - family.dit_bytes(options, 0, 1)
+    return (2 * tokens // 3) + family.cache_bytes(options) // (degrees.world // degrees.dp) // 2
 
-    modes = min((dict(zip(_STAGES, chosen, strict=True)) for chosen in itertools.product(*choices)), key=shortfall)
-    needs = _needs(components, modes, shards)
-    # Only half of an estimate is sure enough to refuse by. Decoding can still fall back on tiles.
-    needs["dit"] += activations["dit"] // 2 * certain
-    if (least := max(needs.values())) > budget:
-        limit = "--max-memory allows" if budget == engine.max_memory else f"{device} has free"
-        raise InputError(
-            f"nothing fits: with all the offloading that the flags allow, the {max(needs, key=needs.__getitem__)} "
-            f"stage needs {readable(least)}, and {readable(budget)} is what {limit}; try a smaller size, "
-            "a quantised --transformer-path, or more GPUs"
-        )
-    described, spare = [], 0 if device.type == "cpu" else int(0.8 * host)
-    for component in sorted(components, key=lambda c: _STAGES.index(_stage(c))):
-        mode, (rest, _, blocks) = modes[_stage(component)], component.sizes
-        moves, size = mode in ("whole", "layerwise"), rest + sum(blocks)
-        # Pinned memory comes in powers of two.
-        rounded = sum(1 << (nbytes - 1).bit_length() for nbytes in (rest, *blocks))
-        pinned = moves and engine.pin_cpu_memory and device.type == "cuda" and rounded <= spare
-        in_host = moves and size <= spare
-        spare -= rounded if pinned else size * in_host
-        component.placement = Placement(mode, in_host, pinned, mesh)
-        source = f" from {'RAM' if in_host else 'disk'}" * moves
-        described.append(f"{component.name} {readable(_size(component))} {_WORDS[mode]}{source}")
-    return f"{readable(budget)} on {device}: {', '.join(described)}"
+
+def activation_bytes(
+    family: Family, options: SamplingOptions, request: Request | None, degrees: Degrees, tiled: bool
+) -> dict[str, int]:
+    """An estimate for each stage that the request has. Without a request, it may have any."""
+    vae = family.vae.model
+    itemsize = family.vae.dtype.itemsize
+    sides = [min(side, vae.tile_pixels) if tiled else side for side in (options.height, options.width)]
+    latents = 4 * sum(map(math.prod, family.latent_shapes(options).values()))
+    latents = 0 if family.is_causal else latents  # A block's are small, and a whole video's are never held.
+    decoding = vae.decoding_values(math.prod(sides), options.num_frames) * itemsize
+    stages = {"vae": max(decoding, family.audio_bytes(options)) + 3 * latents}
+    if request and request.saved:
+        return stages
+    guided = family.is_guided(options)
+    tokens = _own_tokens(family, options, degrees)
+    is_split = tokens < family.token_count(options)
+    stream = tokens * family.dit.model.width * family.dit.dtype.itemsize
+    copies = 3 * bool(options.sparse_attention) + 6 * bool(options.step_cache) + 6 * is_split
+    stages["dit"] = family.dit_bytes(options, tokens, 2 if guided and degrees.cfg == 1 else 1)
+    stages["dit"] += copies * stream + 16 * latents + 1024 * tokens  # A scheduler's history, and RoPE tables.
+    stages["text_encoder"] = family.text_bytes(request)
+    if request.images if request else "image_path" in family.own_options:
+        stages["image_encoder"] = stages["text_encoder"]  # CLIP's are smaller.
+        stages["vae_encoder"] = vae.encoding_values(math.prod(sides), family.image_frames(options)) * itemsize
+    if family.is_causal:  # The decoder's history, too, lasts from block to block.
+        history = vae.history_values(options.height * options.width * (2 if tiled else 1)) * itemsize
+        lasting = family.cache_bytes(options) // (degrees.world // degrees.dp)
+        for stage in ("dit", "text_encoder", "vae"):
+            stages[stage] += lasting + history * (tiled or stage != "vae")
+    return stages
+
+
+def plan_request(
+    family: Family, weights: WeightStore, mesh: Mesh, options: SamplingOptions, request: Request | None, loras: Loras
+) -> Setup:
+    """Changes nothing, and raises InputError if nothing fits. Without a request, `options` are the usual ones."""
+    only_decodes = bool(request and request.saved)
+    # Decoding has no use for the DiT, and so leaves it in whatever form it has.
+    loras = weights.setup.loras if only_decodes else loras
+    quantization = weights.setup.quantization if only_decodes else options.quantization
+    runs_here = {"dit": True, "expert": True, "vae": mesh.leads_replica}
+    ours = [component for component in weights if runs_here.get(component.spec.role, mesh.rank == 0)]
+    entries = [Entry(c, c.sizes(quantization, c.spec.name in loras.deltas)) for c in ours]
+    planner = Planner(family.engine, entries, weights, mesh)
+    if only_decodes:
+        planner.offload_no_less_than(weights.setup.plan)
+    elif request is None or len(request.prompts) == 1:
+        planner.prefer_streaming_text()
+    whole, in_tiles = (activation_bytes(family, options, request, mesh.degrees, tiled) for tiled in (False, True))
+    certain = _certain_dit_bytes(family, options, mesh.degrees) if request else 0
+    return Setup(loras, quantization, planner.plan(whole, in_tiles, certain))
+
+
+class Planner:
+    def __init__(self, engine: EngineOptions, entries: Sequence[Entry], weights: WeightStore, mesh: Mesh) -> None:
+        self._engine = engine
+        self._entries = entries
+        self._device = weights.device
+        self._mesh = mesh
+        self._shards = 1 if mesh.shard_mesh is None else mesh.shard_mesh.size(-1)
+        self._choices = {kind: self._allowed_modes(kind) for kind in _KINDS}
+        # What the weights hold already is theirs to plan with.
+        held = sum(self._held_bytes(component) for component in weights if component.is_loaded)
+        self._host = devices.free_host_bytes() // mesh.neighbours + sum(c.host_bytes for c in weights)
+        free = held + (self._host if self._device.type == "cpu" else devices.free_device_bytes(self._device))
+        self._budget = min(engine.max_memory or free, free)
+
+    def _held_bytes(self, component: Component) -> int:
+        entry = Entry(component, component.sizes(component.quantization))
+        return sum(entry.device_bytes(component.placement.mode, self._shards))
+
+    def _allowed_modes(self, kind: str) -> list[Mode]:
+        """Those that the flags allow, fastest first."""
+        engine = self._engine
+        if kind == "dit" and engine.use_fsdp_inference:
+            return ["sharded"]
+        if kind == "dit" and engine.dit_layerwise_offload:
+            return ["layerwise"]
+        offload = getattr(engine, f"{kind}_cpu_offload")
+        members = [entry for entry in self._entries if entry.kind == kind]
+        mostly_idle = any(e.component.spec.role == "expert" or ("encoder" in kind and e.total > 2**30) for e in members)
+        streams = kind != "vae" and offload is not False
+        if kind == "dit":
+            streams = engine.dit_layerwise_offload is None and not engine.enable_breakable_cuda_graph
+        allowed: dict[Mode, bool] = {
+            "resident": offload is False or (offload is None and not mostly_idle),
+            "whole": offload is not False,
+            "layerwise": streams,
+        }
+        return [mode for mode in allowed if allowed[mode]]
+
+    def offload_no_less_than(self, earlier: MemoryPlan) -> None:
+        """A preview must not load what the request that it interrupts has no room for."""
+        for entry in self._entries:
+            modes = self._choices[entry.kind]
+            if placement := earlier.placements.get(entry.component.spec.name):
+                self._choices[entry.kind] = modes[modes.index(placement.mode) :] if placement.mode in modes else modes
+
+    def prefer_streaming_text(self) -> None:
+        """On the CPU, loading an encoder whole is copying it into RAM, which one prompt does not repay."""
+        if self._device.type == "cpu" and self._choices["text_encoder"] == ["whole", "layerwise"]:
+            self._choices["text_encoder"] = ["layerwise"]
+
+    def _weight_bytes(self, modes: Mapping[str, Mode]) -> dict[str, int]:
+        """What is on the device during each stage, besides activations."""
+        always = 0
+        visiting = dict.fromkeys(_KINDS, 0)
+        largest_expert = 0
+        for entry in self._entries:
+            stays, visits = entry.device_bytes(modes[entry.kind], self._shards)
+            always += stays
+            if entry.component.spec.role == "expert":
+                largest_expert = max(largest_expert, visits)
+            else:
+                visiting[entry.kind] += visits
+        visiting["dit"] += largest_expert
+        return {stage: always + visiting[kind] for stage, kind in _STAGES.items()}
+
+    def _overhead(self, stage: str) -> int:
+        scratch = max(entry.sizes.scratch for entry in self._entries if entry.kind == _STAGES[stage])
+        return scratch + (RESERVE if self._device.type == "cuda" else 0)
+
+    def plan(self, whole: Mapping[str, int], in_tiles: Mapping[str, int], certain: int) -> MemoryPlan:
+        """Takes the estimated activations without tiles and with them, and the bytes that the DiT's surely need."""
+        kinds = {entry.kind for entry in self._entries}
+        room = {stage: self._budget - self._overhead(stage) for stage in whole if _STAGES[stage] in kinds}
+        candidates = [dict(zip(_KINDS, modes, strict=True)) for modes in itertools.product(*self._choices.values())]
+        needs = [self._weight_bytes(modes) for modes in candidates]
+
+        def needs_tiles(stage: str) -> bool:
+            overflows = min(need[stage] for need in needs) + whole[stage] > room[stage]
+            return self._engine.vae_tiling or (overflows and in_tiles[stage] < whole[stage])
+
+        tiled = frozenset(stage for stage in room if _STAGES[stage] == "vae" and needs_tiles(stage))
+        # Tiles in decoding change what lasts through the other stages too.
+        activations = {s: (in_tiles if (s if s == "vae_encoder" else "vae") in tiled else whole)[s] for s in room}
+        shortfalls = [[max(need[s] + activations[s] - room[s], 0) for s in room] for need in needs]
+        best = shortfalls.index(min(shortfalls, key=sum))
+        least = {stage: needs[best][stage] + (certain if stage == "dit" else 0) for stage in room}
+        self._check_fits(least)
+        placements, description = self._place(candidates[best])
+        notes = [_TILING_NOTE.format(_TILED[stage]) for stage in sorted(tiled) if not self._engine.vae_tiling]
+        if missing := max(shortfalls[best], default=0):
+            notes.append(f"this request may not fit: it is estimated to need {readable(missing)} more memory")
+        return MemoryPlan(placements, tiled, description, notes)
+
+    def _check_fits(self, least: Mapping[str, int]) -> None:
+        if max(least.values(), default=0) > self._budget:
+            stage = max(least, key=least.__getitem__)
+            limit = "--max-memory allows" if self._budget == self._engine.max_memory else f"{self._device} has free"
+            raise InputError(
+                f"nothing fits: with all the offloading that the flags allow, the {stage} stage needs "
+                f"{readable(least[stage])}, and {readable(self._budget)} is what {limit}; try a smaller size, "
+                "a quantised --transformer-path, or more GPUs"
+            )
+
+    def _place(self, modes: Mapping[str, Mode]) -> tuple[dict[str, Placement], str]:
+        """RAM goes to the components that it costs most to read again."""
+        spare = 0 if self._device.type == "cpu" else int(0.8 * self._host)
+        placements = {}
+        described = []
+        for entry in sorted(self._entries, key=lambda entry: _KINDS.index(entry.kind)):
+            name = entry.component.spec.name
+            mode = modes[entry.kind]
+            moves = mode in ("whole", "layerwise")
+            size = entry.total - entry.sizes.table
+            in_host = moves and size <= spare
+            spare -= size * in_host
+            pinned = in_host and self._engine.pin_cpu_memory and self._device.type == "cuda"
+            placements[name] = Placement(mode, in_host, pinned, self._mesh.shard_mesh if mode == "sharded" else None)
+            source = f" from {'RAM' if in_host else 'disk'}" if moves else ""
+            described.append(f"{name} {readable(entry.total)} {_WORDS[mode]}{source}")
+        return placements, f"{readable(self._budget)} on {self._device}: {', '.join(described)}"
 
 
 def readable(nbytes: int) -> str:
     unit, scale = next(((u, s) for u, s in (("GiB", 2**30), ("MiB", 2**20)) if nbytes >= s), ("KiB", 2**10))
     return f"{nbytes / scale:.1f} {unit}"
-
-
-def return_cached_memory(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-        getattr(torch._C, "_host_emptyCache", lambda: None)()  # pinned memory

@@ -1,4 +1,4 @@
-"""One generated video or picture."""
+"""One generated video or image."""
 
 import dataclasses
 import os

@@ -1,35 +1,58 @@
 """What a user calls."""
 
-import dataclasses
+import collections
+import contextlib
 import os
-import warnings
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import ops
-from .._version import __version__
-from ..errors import DitfuseWarning, InputError
-from ..io import media
-from . import approximations, costs, devices, graphs
-from .denoise import StepCallback
-from .loaded import LoadedFamily
-from .options import EngineOptions, SamplingOptions, label, parse_value, updated
+from ..errors import InputError, note
+from ..options import FileOptions, parse_options, parse_value
+from ..options.parsers import nonblank
+from . import checks, loras, torch_settings
+from .device import check_frames_fit
+from .distributed.launcher import Launcher, RemoteRun
+from .distributed.mesh import launched
 from .output import Output, whole_outputs
-from .parallel import degrees as parallel
-from .parallel.ranks import launched
-from .parsers import nonblank
-from .request import Request, checked_options
+from .request import Request
+from .run import Callbacks, ProgressCallback, Run, StepCallback
 from .runner import Runner
 
 
-class Pipeline(LoadedFamily):
-    """One request runs at a time."""
+class LastTurn(NamedTuple):
+    thread: int
+    is_stream: bool
+    time: int
+
+
+class Pipeline:
+    """Threads take turns: a call has the pipeline until it returns, and a stream while it makes its next chunk."""
+
+    def __init__(self, open_runner: Callable[[], Runner]) -> None:
+        """`open_runner` is pickled for any ranks, each of which calls it too."""
+        self._open_runner = open_runner
+        self._runner = open_runner()
+        self._launcher: Launcher | None = None
+        self.family = self._runner.family
+        self.weights = self._runner.weights
+        self.degrees = self._runner.degrees
+        self.model_id = self.family.model_id
+        self.defaults = self.family.defaults
+        self.device = self.family.device
+        self.loras: tuple[loras.LoraChoice, ...] = ()
+        self._is_prepared = False
+        self._is_closed = False
+        self._lock = threading.RLock()
+        self._turns: list[Run | RemoteRun | None] = []  # It has several while `on_step` calls the pipeline.
+        self._open_runs: dict[Run | RemoteRun, LastTurn] = {}
+        self._ended_runs: collections.deque[Run | RemoteRun] = collections.deque()
 
     def generate(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Output:
-        """One video or picture. `on_step(done, total, latents)` sees each step, and may raise to stop."""
+        """One video or image. `on_step(done, total, latents)` sees each step, and may raise to stop."""
         return self._whole(self._single(prompt, options), on_step)[0]
 
     def generate_many(
@@ -42,19 +65,111 @@ class Pipeline(LoadedFamily):
         """One video, a few frames at a time, as they are decoded."""
         return self.run(self._single(prompt, options), on_step)
 
-    def set_prompt(self, prompt: str) -> None:
-        """While a stream runs: from its next block on, in place of its prompts. Only LongLive makes blocks."""
-        raise InputError(f"{self.model_id} makes all its frames together, so its prompt cannot change midway")
-
-    def pass_to_ranks(self, method: str, *arguments: Any) -> bool:
-        """If ranks do this pipeline's work, have the first make this call when it next reports."""
-        if self._team:
-            self._team.posted.append((method, arguments))
-        return self._team is not None
-
     def decode(self, latents: Tensor | str | os.PathLike[str]) -> Output:
         """The frames of an output's latents, or of those in a .safetensors file that ditfuse saved."""
         return self._whole(self.check_latents(latents), None)[0]
+
+    def check(self, prompts: Iterable[str], **given: Any) -> Request:
+        """Raises InputError for bad input. It needs no weights, and does not wait for its turn."""
+        with torch_settings.pinned():
+            return checks.check_request(self.family, self.degrees, prompts, given)
+
+    def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
+        with torch_settings.pinned():
+            return checks.check_latents(self.family, latents)
+
+    def prepare(self, request: Request | None = None, on_plan: Callable[[str], None] | None = None) -> None:
+        """Checks the files, plans the memory for `request` or a default one, and loads what stays loaded."""
+        with self._turn():
+            if not self._is_prepared:
+                self._runner.verify(request)
+                selection = loras.select(self.family.engine)
+                if self.degrees.world > 1 and not launched() and self._launcher is None:
+                    self._runner.read_loras(selection)  # A bad file is refused before any rank starts.
+                    self._launcher = Launcher(self.degrees.world, self.family.engine, self._open_runner)
+                self._select_loras(selection)
+            (self._launcher or self._runner).prepare(request, on_plan)
+            self._is_prepared = True
+
+    def run(
+        self, request: Request, on_step: StepCallback | None = None, on_progress: ProgressCallback | None = None
+    ) -> Generator[Output, None, None]:
+        """A checked request's chunks, which say whose they are. With --dp-size, several outputs' are interleaved.
+
+        `on_progress(done, total)` is `on_step` without the latents, which ranks then need not send.
+        """
+        chunks = self._chunks(request, Callbacks(on_step, on_progress))
+        next(chunks)  # It takes the LoRAs of this moment, and from here on is cleaned up even if it is never read.
+        return chunks
+
+    def set_lora(self, lora_path: Any, lora_scale: Any = None, lora_target: Any = None, lora_alpha: Any = None) -> None:
+        """Replaces the LoRAs for later requests. Each argument is one value or a list. A failure changes nothing.
+
+        In `on_step`, it also applies to that request from its next step on.
+        """
+        given = {"lora_path": lora_path, "lora_scale": lora_scale, "lora_target": lora_target, "lora_alpha": lora_alpha}
+        selection = loras.select(parse_options(FileOptions(), given))
+        with self._turn():
+            if self._launcher:  # On the ranks, a refusal would be fatal.
+                self._runner.read_loras(selection)
+                for component in self.weights:
+                    if component.spec.is_dit:
+                        component.check_files()
+            self._select_loras(selection)
+            if isinstance(caller := self._turns[-2:][0], Run):
+                caller.adopt_loras()
+
+    def remove_lora(self) -> None:
+        """Restores the checkpoint's weights, bit for bit."""
+        self.set_lora(None)
+
+    def set_prompt(self, prompt: str) -> None:
+        """Gives a running LongLive request a new prompt from its next block on.
+
+        That is the request that this thread last advanced, or else the stream that any thread last advanced.
+        """
+        if not self.family.is_causal:
+            raise InputError(f"{self.model_id} makes all its frames together, so its prompt cannot change midway")
+        checked = parse_value("prompt", nonblank, prompt)
+        runs = self._open_runs.copy()
+
+        def preference(run: Run | RemoteRun) -> tuple[bool, bool, int]:
+            is_own = runs[run].thread == threading.get_ident()
+            return is_own, is_own or runs[run].is_stream, runs[run].time
+
+        if runs:
+            max(runs, key=preference).set_prompt(checked)
+        else:
+            note("no request is running, so set_prompt has no effect")
+
+    @property
+    def memory_plan(self) -> str:
+        """The latest request's."""
+        return (self._launcher or self._runner).memory_plan
+
+    @property
+    def alive(self) -> bool:
+        """False once it is closed, a rank has died, or weights that it needs are gone from their files."""
+        return not self._is_closed and (self._launcher or self._runner).alive
+
+    def peak_memory_mib(self) -> dict[str, int]:
+        """The most that any one rank has held so far."""
+        with self._turn() if self._launcher else contextlib.nullcontext():
+            return (self._launcher or self._runner).peak_memory_mib()
+
+    def close(self) -> None:
+        """Frees the weights and ends the ranks. The pipeline cannot be used again."""
+        with self._lock:
+            self._is_closed = True
+            if self._launcher:
+                self._launcher.close()
+            self._runner.close()
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _single(self, prompt: str, options: dict[str, Any]) -> Request:
         request = self.check([prompt], **options)
@@ -63,89 +178,57 @@ class Pipeline(LoadedFamily):
         return request
 
     def _whole(self, request: Request, on_step: StepCallback | None) -> list[Output]:
-        devices.check_frames_fit(request.options.num_frames * request.options.height * request.options.width * 3)
-        return whole_outputs(self.run(request, on_step))
+        check_frames_fit(request.options, len(request.prompts) * request.options.num_outputs_per_prompt)
+        with self._turn():
+            chunks = list(self.run(request, on_step))
+        return whole_outputs(chunks)
 
-    def check(self, prompts: Iterable[str], **given: Any) -> Request:
-        """Raise InputError for anything that would be refused later. Needs no weights."""
-        listed = [prompts] if isinstance(prompts, str) else prompts
-        checked = [parse_value("prompt", nonblank, prompt) for prompt in listed]
-        given = approximations.inherited(self.engine, given)
-        options, picture = checked_options(self.defaults, given, self.model_id, self.extras, self.size_rules)
-        options = self.settled(options, [name for name, value in given.items() if value is not None])
-        options = approximations.settled(options)
-        self._check_shortcuts(options)
-        if options.num_frames > self.max_frames:
-            raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {self.max_frames}")
-        self.scheduler(options)
-        if given.get("negative_prompt") and not self.is_guided(options):
-            warnings.warn("the negative prompt has no effect while classifier-free guidance is off", DitfuseWarning, 2)
-        sage, width = self.engine.attention_backend == "sage", self.dit.outline.width
-        costs.warn_of_slow_approximations(options, sage, width, self.token_count(options), self.dit.dtype, self.device)
-        return Request(checked, options, picture)
+    def _select_loras(self, selection: loras.Selection) -> None:
+        (self._launcher or self._runner).set_lora(selection)
+        self.loras = tuple(choice for choice, _ in selection)
 
-    def _check_shortcuts(self, options: SamplingOptions) -> None:
-        engine = self.engine
-        if options.sparse_attention and self.streams_blocks:
-            raise InputError(f"--sparse-attention is not supported by {self.model_id}; narrow its --local-attn-size")
-        if options.sparse_attention and engine.attention_backend in ops.LIBRARY_BACKENDS:
-            raise InputError(f"--sparse-attention needs ditfuse's kernels; {engine.attention_backend} skips no blocks")
-        if engine.enable_breakable_cuda_graph and (obstacle := self.graph_obstacle(options)):
-            raise InputError(f"--enable-breakable-cuda-graph cannot go with {obstacle}")
+    def _chunks(self, request: Request, callbacks: Callbacks) -> Generator[Any, None, None]:
+        with self._turn():
+            if not self._is_prepared:
+                raise InputError("call prepare() first")
+            run = self._launcher.start(request, callbacks) if self._launcher else Run(self._runner, request, callbacks)
+            is_stream = len(self._turns) == 1
+            self._open_runs[run] = LastTurn(threading.get_ident(), is_stream, time.monotonic_ns())
+        try:
+            yield None
+            while True:
+                with self._turn(run):
+                    self._open_runs[run] = LastTurn(threading.get_ident(), is_stream, time.monotonic_ns())
+                    chunk = next(run.chunks, None)
+                if chunk is None:
+                    return
+                yield chunk
+        finally:
+            # The garbage collector may get here in any thread, and in the middle of another request.
+            self._open_runs.pop(run)
+            self._ended_runs.append(run)
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._close_ended_runs()
+                finally:
+                    self._lock.release()
 
-    def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
-        settings: dict[str, Any] = {}
-        sound = None
-        if not isinstance(latents, Tensor):
-            latents, sound, settings = media.read_latents(Path(latents).expanduser())
-        usual = self.latent_shape(self.defaults)
-        if latents.ndim != len(usual) or latents.shape[:2] != usual[:2] or not latents.numel():
-            raise InputError(f"the latents are {list(latents.shape)}, and {self.model_id}'s are like {list(usual)}")
-        scale, fps = self.defaults.width // usual[-1], settings.get("fps")
-        size = {"height": latents.shape[-2] * scale, "width": latents.shape[-1] * scale, "fps": fps}
-        options = dataclasses.replace(updated(self.defaults, size), num_frames=self.frame_count(latents))
-        settings = {**settings, "vae_tiling": self.engine.vae_tiling, "vae_precision": self.engine.vae_precision}
-        return Request([str(settings.get("prompt", "latents"))], options, None, latents.float().cpu(), sound, settings)
+    @contextlib.contextmanager
+    def _turn(self, run: Run | RemoteRun | None = None) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise InputError("this pipeline has been closed")
+            self._turns.append(run)
+            try:
+                yield
+            finally:
+                self._turns.pop()
+                self._close_ended_runs()
 
-    def check_engine(self) -> None:
-        """The engine options against this model, once its components are known."""
-        engine = self.engine
-        if engine.dit_precision == "fp16" and not self.fp16_works:
-            raise InputError(f"{self.model_id}'s activations overflow fp16; use --dit-precision bf16 or fp32")
-        for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant"):
-            if getattr(engine, name) != getattr(EngineOptions, name) and name not in self.engine_extras:
-                raise InputError(f"{name} ({label(name)}) is not supported by {self.model_id}, which has no use for it")
-        if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in self.components), 1):
-            raise InputError(f"--text-encoder-precisions has more entries than {self.model_id} has text encoders")
-        if parallel.asks_for_ranks(engine):
-            heads, guided = self.dit.outline.heads, self.is_guided(self.defaults)
-            self.degrees = parallel.choose(engine, launched(), heads, guided, self.ring_works)
-            if not launched():
-                devices.check_gpu_count(engine.device, self.degrees.world)
-        parallel.shard_layout(engine, self.degrees.world)
-        if engine.enable_breakable_cuda_graph and not graphs.can_capture(self.device):
-            raise InputError(f"--enable-breakable-cuda-graph needs a GPU, and the device is {self.device}")
-        self._check_shortcuts(self._usual_options())
-
-    def run(self, request: Request, on_step: StepCallback | None = None) -> Iterator[Output]:
-        """Each output in chunks, which say whose they are. With --dp-size, several outputs' chunks are interleaved."""
-        if self._closed or not self._prepared:
-            raise InputError("this pipeline has been closed" if self._closed else "call prepare() first")
-        return self._team.run(request, on_step) if self._team else Runner(self, request, on_step).chunks()
-
-    def settings(self, prompt: str, options: SamplingOptions) -> dict[str, Any]:
-        sampling = {**vars(self.engine), **vars(options)}
-        for name in ("num_outputs_per_prompt", "lora_path", "lora_scale", "lora_target", "lora_alpha"):
-            del sampling[name]
-        config = self.scheduler(options).config
-        if not config.get("use_dynamic_shifting"):
-            sampling["flow_shift"] = config.get("flow_shift", config.get("shift"))
-        sampling |= {"model_id": self.model_id, "device": str(self.device), "loras": [c._asdict() for c in self._loras]}
-        given = {name: value for name, value in sampling.items() if value is not None}
-        return {"ditfuse": __version__, "model_path": self.checkpoint.source, "prompt": prompt, **given}
-
-    def __enter__(self) -> "Pipeline":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _close_ended_runs(self) -> None:
+        while self._ended_runs and not self._turns:
+            self._turns.append(None)
+            try:
+                self._ended_runs.popleft().close()
+            finally:
+                self._turns.pop()

@@ -1,70 +1,82 @@
-"""Checks a request whole, against one model's rules, before any weights are needed."""
+"""A request, and its options checked against one model's rules before any weights are needed."""
 
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..errors import InputError
-from ..io import pictures
-from .options import MAX_SIDE, ApproximateOptions, SamplingOptions, label, option_names, updated
+from ..errors import InputError, note
+from ..io import images as image_files
+from ..options import (
+    MAX_SIDE,
+    ApproximateOptions,
+    CommonOptions,
+    SamplingOptions,
+    label,
+    option_names,
+    parse_options,
+)
+from .trace import TraceRequest
 
-# Every model has these. It names any others that it has.
-_COMMON = "negative_prompt height width num_frames fps num_inference_steps guidance_scale flow_shift seed"
+TEACACHE_THRESHOLD = 0.1
+SPARSITY = 0.5
 # For height, width and num_frames: valid values are first, first + step, ... A step of 0 allows only the first.
 SizeRules = Mapping[str, tuple[int, int]]
 
 
-class TraceRequest(NamedTuple):
-    path: Path
-    last_step: int | None  # -1 for every step; None for every stage
+class Saved(NamedTuple):
+    """Latents to decode with no sampling, and what was saved with them."""
+
+    latents: torch.Tensor
+    audio: np.ndarray | None
+    settings: dict[str, Any]
 
 
 class Request(NamedTuple):
-    """Prompts and options that have passed every check."""
+    """Prompts, images and options that have passed every check."""
 
     prompts: list[str]
     options: SamplingOptions
-    picture: Image.Image | None = None  # already of the output's shape, but not of its size
-    latents: torch.Tensor | None = None  # to be decoded, with no sampling
-    audio: np.ndarray | None = None  # that goes with them, at the settings' sample_rate
-    settings: Mapping[str, Any] | None = None  # that made those latents
+    images: tuple[Image.Image, ...] = ()  # upright RGB, at their own sizes
+    saved: Saved | None = None
     trace: TraceRequest | None = None
+    for_every_rank: bool = True  # Otherwise only rank 0 gets the frames.
 
 
-def checked_options(
-    defaults: SamplingOptions, given: Mapping[str, Any], model: str, extras: Collection[str], rules: SizeRules
-) -> tuple[SamplingOptions, Image.Image | None]:
-    options, picture = updated(defaults, given), None
+def parse_request(
+    defaults: SamplingOptions, given: Mapping[str, Any], model: str, own_options: Collection[str], rules: SizeRules
+) -> tuple[SamplingOptions, tuple[Image.Image, ...]]:
+    """`own_options` are those that the model has, besides the common ones."""
+    options = parse_options(defaults, given)
+    supported = {*option_names(CommonOptions), *option_names(ApproximateOptions), *own_options}
     for name in option_names(SamplingOptions):
         asked = given.get(name) is not None and (name != "cfg_normalization" or options.cfg_normalization)
-        if asked and name not in (
-            *_COMMON.split(),
-            "num_outputs_per_prompt",
-            *option_names(ApproximateOptions),
-            *extras,
-        ):
+        if asked and name not in supported:
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
-    if options.image_path is not None:
-        picture = pictures.load(options.image_path)
-        size = _size_following(picture, options, given, rules)
-        options = dataclasses.replace(options, image_path=pictures.describe(options.image_path), **size)
-        picture = pictures.cropped(picture, options.width, options.height)
-    for name, (first, step) in rules.items():
-        value = getattr(options, name)
-        if step == 0 and value != first:
-            raise InputError(f"{name} ({label(name)}) is {value}; {model} takes only {first}")
-        if step and (value < first or (value - first) % step):
-            below = value - (value - first) % step
-            nearest = " or ".join(str(n) for n in (below, below + step) if n >= first) or str(first)
-            valid = f"{first}, {first + step}, {first + 2 * step}, ..."
-            raise InputError(f"{name} ({label(name)}) is {value}; this model takes {valid} (nearest: {nearest})")
-    return options, picture
+    sources = options.image_path or ()
+    images = tuple(map(image_files.load, sources))
+    names = [image_files.describe(source) for source in sources]
+    options = dataclasses.replace(options, image_path=names if len(names) > 1 else next(iter(names), None))
+    if images:
+        options = dataclasses.replace(options, **_size_following(images[0], options, given, rules))
+    for name, rule in rules.items():
+        _check_size(name, getattr(options, name), rule, model)
+    return options, images
+
+
+def _check_size(name: str, value: int, rule: tuple[int, int], model: str) -> None:
+    first, step = rule
+    if step == 0 and value != first:
+        raise InputError(f"{name} ({label(name)}) is {value}; {model} takes only {first}")
+    if step and (value < first or (value - first) % step):
+        below = value - (value - first) % step
+        nearest = " or ".join(str(n) for n in (below, below + step) if n >= first) or str(first)
+        valid = f"{first}, {first + step}, {first + 2 * step}, ..."
+        raise InputError(f"{name} ({label(name)}) is {value}; this model takes {valid} (nearest: {nearest})")
 
 
 def nearest_valid(value: float, rule: tuple[int, int], limit: int) -> int:
@@ -73,12 +85,41 @@ def nearest_valid(value: float, rule: tuple[int, int], limit: int) -> int:
 
 
 def _size_following(
-    picture: Image.Image, options: SamplingOptions, given: Mapping[str, Any], rules: SizeRules
+    image: Image.Image, options: SamplingOptions, given: Mapping[str, Any], rules: SizeRules
 ) -> dict[str, Any]:
-    """The sides that were not given, from the picture's shape: with neither, at the model's usual area."""
-    aspect, open_sides = picture.width / picture.height, [s for s in ("width", "height") if given.get(s) is None]
+    """The sides that were not given, from the image's shape: with neither, at the model's usual area."""
+    aspect = image.width / image.height
+    open_sides = [side for side in ("width", "height") if given.get(side) is None]
     ideal = {"width": options.height * aspect, "height": options.width / aspect}
     if len(open_sides) == 2:
         area = options.width * options.height
         ideal = {"width": math.sqrt(area * aspect), "height": math.sqrt(area / aspect)}
     return {side: nearest_valid(ideal[side], rules[side], MAX_SIDE) for side in open_sides}
+
+
+def inherit_approximations(engine: ApproximateOptions, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The request's options, with the pipeline's approximations for whatever they leave open."""
+    own = {name: value for name, value in given.items() if value is not None}
+    names = ["quantization"]
+    if not own.keys() & {"step_cache", "enable_teacache"}:
+        names += ["step_cache", "enable_teacache"]
+    if str(own.get("sparse_attention")).lower() not in ("off", "false"):
+        names += ["sparse_attention", "sparsity", "dense_steps"]
+    return {**given, **{name: getattr(engine, name) for name in names if name not in own}}
+
+
+def resolve_approximations(options: SamplingOptions) -> SamplingOptions:
+    """The options with None for whatever is off, and a value for all that is on."""
+    threshold = options.step_cache
+    if options.enable_teacache:
+        threshold = TEACACHE_THRESHOLD if threshold is None else threshold
+        note(f"--enable-teacache selects ditfuse's own step cache, as --step-cache {threshold:g} does")
+    sparse: dict[str, Any] = {"sparsity": SPARSITY, "dense_steps": options.num_inference_steps // 5}
+    chosen = {name: getattr(options, name) for name in sparse if getattr(options, name) is not None}
+    if options.sparse_attention in (None, "off"):
+        if chosen:
+            raise InputError(f"{min(chosen)} ({label(min(chosen))}) needs sparse_attention (--sparse-attention)")
+        sparse = dict.fromkeys((*sparse, "sparse_attention"))
+    quantization = None if options.quantization == "off" else options.quantization
+    changes = {"step_cache": threshold or None, "enable_teacache": None, "quantization": quantization}
+    return dataclasses.replace(options, **{**sparse, **chosen, **changes})

@@ -14,7 +14,7 @@ from ..errors import InputError, first_line
 def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None, mu: float | None = None) -> Any:
     """A new one for each sample, because schedulers remember past steps.
 
-    The picture models give `mu`, the logarithm of the shift for their size, and space their sigmas evenly.
+    The image models give `mu`, the logarithm of the shift for their size, and space their sigmas evenly.
     """
     import diffusers
 
@@ -49,55 +49,22 @@ def shift_for_size(config: dict[str, Any], tokens: int) -> float:
     return low + (high - low) * (tokens - small) / (large - small)
 
 
-class Renoising:
-    """The sampler of few-step (DMD) models: predict the clean sample, then add fresh noise for the next timestep."""
+class DMDScheduler:
+    """The sampler of few-step models: predict the clean sample, then add fresh noise for the next timestep."""
 
     def __init__(self, timesteps: Sequence[float]) -> None:
         self.config: dict[str, Any] = {}
-        self.timesteps, self._following = torch.tensor(timesteps, device="cpu"), iter([*timesteps[1:], 0.0])
+        self.timesteps = torch.tensor(timesteps, device="cpu")
+        self._following = iter([*timesteps[1:], 0.0])
 
     def step(
         self, velocity: Tensor, timestep: Tensor, latents: Tensor, generator: torch.Generator, return_dict: bool
     ) -> tuple[Tensor]:
-        clean, sigma = latents - float(timestep) / 1000 * velocity, next(self._following) / 1000
+        clean = latents - float(timestep) / 1000 * velocity
+        sigma = next(self._following) / 1000
         return (clean.lerp(noise(latents.shape, generator, latents.device), sigma) if sigma else clean,)
 
 
 def noise(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
     drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     return drawn.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else drawn.to(device)
-
-
-def without_waiting(scheduler: Any) -> Any:
-    linear = type(scheduler).__name__ == "UniPCMultistepScheduler" and not scheduler.config.thresholding
-    return _LinearSteps(scheduler) if linear and not scheduler.solver_p else scheduler
-
-
-class _LinearSteps:
-    """diffusers' UniPC solves for its coefficients on the latents' device, and waits there several times a step.
-
-    Its update is linear. So it is run on unit vectors on the CPU, and the sums that it finds are made on the device.
-    """
-
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self.timesteps = scheduler, scheduler.timesteps
-        self._remembered: list[Tensor | None] = [None] * (1 + len(scheduler.model_outputs))
-
-    def step(self, velocity: Tensor, timestep: Tensor, latents: Tensor, return_dict: bool) -> tuple[Tensor]:
-        scheduler, terms = self._scheduler, [velocity, latents, *self._remembered]
-        units = torch.eye(len(terms), dtype=torch.float64, device="cpu")[:, None]
-        stand_ins = [None if term is None else unit for term, unit in zip(terms, units, strict=True)]
-        scheduler.last_sample, *scheduler.model_outputs = stand_ins[2:]
-        result = scheduler.step(units[0], timestep, units[1], return_dict=False)[0]
-        kept = scheduler.last_sample, *scheduler.model_outputs
-        self._remembered = [None if weights is None else _weighted(terms, weights) for weights in kept]
-        return (_weighted(terms, result),)
-
-
-def _weighted(terms: Sequence[Any], weights: Tensor) -> Tensor:
-    pairs = [(term, weight) for term, weight in zip(terms, weights[0].tolist(), strict=True) if term is not None]
-    (first, factor), *others = [pair for pair in pairs if pair[1]] or pairs[:1]
-    total = first if factor == 1 and not others else first * factor
-    for term, weight in others:
-        total.add_(term, alpha=weight)
-    return total

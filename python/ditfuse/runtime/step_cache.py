@@ -1,63 +1,63 @@
 """Skips all blocks but the first, at steps where that one does almost what it did at the last full step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .parallel.ranks import Ranks
+from .distributed.mesh import Mesh
+
+Block = TypeVar("Block")
 
 
 class StepCache:
     """One network's, for both branches of guidance. The prompt's branch decides for both, and all ranks alike."""
 
-    def __init__(self, threshold: float, ranks: Ranks) -> None:
-        self._threshold, self._ranks = threshold, ranks
-        self.forget()
-
-    def forget(self) -> None:
-        # What the first block added to each stream in the prompt's branch, and what the others added in each branch.
-        self._first: list[Tensor] = []
-        self._rest: dict[int, list[Tensor]] = {}
+    def __init__(self, threshold: float, mesh: Mesh) -> None:
+        self._threshold = threshold
+        self._mesh = mesh
+        self._first_residuals: list[Tensor] = []  # what the first block added to each stream, in the prompt's branch
+        self._residuals: dict[int, list[Tensor]] = {}  # what the other blocks added, in each branch
         self._verdict: tuple[bool, bool] | None = None
 
     def begin_step(self, may_skip: bool) -> None:
-        self._verdict = None if may_skip and self._rest else (False, False)
+        self._verdict = None if may_skip and self._residuals else (False, False)
 
-    def blocks(self, branch: int, run: Callable[[int], object], count: int, streams: Sequence[Tensor]) -> None:
+    def run_blocks(self, branch: int, blocks: Sequence[Block], streams: Sequence[Tensor]) -> Iterator[Block]:
         before = [stream.clone() for stream in streams] if branch == 0 else []
-        run(0)
+        yield blocks[0]
         first = [torch.sub(stream, old, out=old) for stream, old in zip(streams, before, strict=False)]
-        skips, everyone_skips = self._verdict = self._verdict or self._decide(first)
+        self._verdict = self._verdict or self._decide(first)
+        skips, everyone_skips = self._verdict
         if skips and everyone_skips:
-            for stream, added in zip(streams, self._rest[branch], strict=True):
-                stream += added
+            for stream, residual in zip(streams, self._residuals[branch], strict=True):
+                stream += residual
             return
         before = [stream.clone() for stream in streams]
-        for layer in range(1, count):
-            run(layer)
+        yield from blocks[1:]
         if skips:  # The blocks ran only because other replicas needed our shards of their weights.
-            for stream, old, added in zip(streams, before, self._rest[branch], strict=True):
-                torch.add(old, added, out=stream)
+            for stream, old, residual in zip(streams, before, self._residuals[branch], strict=True):
+                torch.add(old, residual, out=stream)
         else:
-            self._first = first or self._first
-            self._rest[branch] = [torch.sub(stream, old, out=old) for stream, old in zip(streams, before, strict=True)]
+            self._first_residuals = first or self._first_residuals
+            self._residuals[branch] = [torch.sub(new, old, out=old) for new, old in zip(streams, before, strict=True)]
 
     def _decide(self, first: Sequence[Tensor]) -> tuple[bool, bool]:
         """Whether this replica skips, and whether all that share its weights do."""
-        ranks = self._ranks
+        mesh = self._mesh
 
         def measure() -> tuple[int, list[list[float]]]:
-            pairs = zip(first, self._first, strict=False)
-            return ranks.replica, [torch.stack((_size(new - old), _size(old))).tolist() for new, old in pairs]
+            pairs = zip(first, self._first_residuals, strict=False)
+            return mesh.replica, [torch.stack((_l1(new - old), _l1(old))).tolist() for new, old in pairs]
 
         totals: dict[int, Tensor] = {}
-        for replica, sizes in ranks.share(measure):
+        for replica, sizes in mesh.all_gather_object(measure):
             if sizes:
                 totals[replica] = totals.get(replica, 0) + torch.tensor(sizes, dtype=torch.float64, device="cpu")
         skips = {replica: bool((t[:, 0] < self._threshold * t[:, 1]).all()) for replica, t in totals.items()}
-        return skips[ranks.replica], ranks.shard_mesh is None or all(skips.values())
+        return skips[mesh.replica], mesh.shard_mesh is None or all(skips.values())
 
 
-def _size(x: Tensor) -> Tensor:
+def _l1(x: Tensor) -> Tensor:
     return x.abs().sum(dtype=torch.float32)

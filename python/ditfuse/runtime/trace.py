@@ -1,11 +1,18 @@
 """A torch.profiler trace of part of a request's first output."""
 
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from ..errors import first_line, note
 from ..io.destination import atomic_write
-from .request import TraceRequest
+
+
+class TraceRequest(NamedTuple):
+    path: Path
+    last_step: int | None  # -1 for every step; None for every stage
 
 
 def trace_path(path: Path, rank: int, world: int) -> Path:
@@ -36,5 +43,16 @@ class Trace:
         if profiler and self._wanted:
             profiler.stop()
             if save:
-                with atomic_write(trace_path(self._wanted.path, *self._place)) as partial:
-                    profiler.export_chrome_trace(str(partial))
+                self._save(profiler, trace_path(self._wanted.path, *self._place))
+
+    def _save(self, profiler: torch.profiler.profile, path: Path) -> None:
+        """A trace is never worth the output that it is a trace of."""
+        try:
+            with atomic_write(path) as partial:
+                profiler.export_chrome_trace(str(partial))
+                with partial.open("rb") as file:  # The profiler does not report a write that failed.
+                    file.seek(-16, os.SEEK_END)
+                    if not file.read().rstrip().endswith(b"}"):
+                        raise OSError("it was cut off")
+        except RuntimeError as error:
+            note(f"the trace is not kept: {first_line(error)}")

@@ -9,9 +9,9 @@ from fastapi import Request
 from PIL import Image
 
 from ..errors import InputError, first_line, suggestion
-from ..io import pictures
-from ..runtime.options import refuse
-from ..runtime.unsupported import UNSUPPORTED
+from ..io import images
+from ..options import refuse
+from ..options.unsupported import UNSUPPORTED
 from .errors import ApiError, invalid, over_limit
 
 UPLOAD = "input_reference"
@@ -71,6 +71,6 @@ def uploaded_picture(data: Any, max_pixels: int) -> Image.Image:
     if width * height > max_pixels:
         raise over_limit(UPLOAD, f"{UPLOAD} has {width * height:,} pixels", max_pixels)
     try:
-        return pictures.decode(data, UPLOAD)
+        return images.decode(data, UPLOAD)
     except InputError as error:
         raise invalid(UPLOAD, str(error)) from None

@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Response
 
 from ..errors import InputError, RunError, first_line
+
+MAX_NOTES = 16
 
 
 class ApiError(Exception):
@@ -54,3 +57,13 @@ def translated(error: BaseException) -> ApiError:
     if isinstance(error, RunError):
         return ApiError(500, "job_failed", getattr(error, "reason", str(error)))
     return ApiError(500, "internal_error", f"{type(error).__name__}: {first_line(error)}")
+
+
+def collector(notes: list[str]) -> Callable[[str], None]:
+    """Keeps the pipeline's notes, such as that a prompt was cut short, for the client whose request caused them."""
+
+    def collect(message: str) -> None:
+        if message not in notes and len(notes) < MAX_NOTES:
+            notes.append(message)
+
+    return collect

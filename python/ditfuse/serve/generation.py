@@ -1,20 +1,17 @@
 """The task that makes a video or pictures: it runs the pipeline, follows its steps and writes its files."""
 
 import contextlib
+import functools
 import math
 import secrets
 import time
-from collections.abc import Callable, Generator
-from typing import cast
-
-from torch import Tensor
+from collections.abc import Callable
 
 from ..io import media
-from ..runtime.output import Output
 from ..runtime.pipeline import Pipeline
 from .errors import ApiError, cancelled
 from .metrics import Metrics
-from .orders import COMMON, EXTRAS, TIMING, Order
+from .schemas import COMMON, EXTRAS, TIMING, JobRequest
 from .store import Job, Store
 from .worker import Task
 
@@ -22,15 +19,15 @@ _SAMPLING_PERCENT = 95  # The rest stands for decoding and saving.
 
 
 class Generation(Task):
-    def __init__(self, kind: str, order: Order, pipeline: Pipeline, store: Store, metrics: Metrics) -> None:
-        super().__init__(kind, f"{kind}_{secrets.token_hex(16)}", order.notes)
-        self.order, self._pipeline, self._store, self._metrics = order, pipeline, store, metrics
-        (prompt,), options = order.request.prompts, order.request.options
+    def __init__(self, kind: str, checked: JobRequest, pipeline: Pipeline, store: Store, metrics: Metrics) -> None:
+        super().__init__(kind, f"{kind}_{secrets.token_hex(16)}", checked.notes)
+        self.checked, self._pipeline, self._store, self._metrics = checked, pipeline, store, metrics
+        (prompt,), options = checked.request.prompts, checked.request.options
         settings = {
             name: value for name in (*COMMON, *TIMING, *EXTRAS) if (value := getattr(options, name)) is not None
         }
         outputs = options.num_outputs_per_prompt
-        self.job = Job(self.name, pipeline.model_id, prompt, settings, order.format, outputs, notes=order.notes)
+        self.job = Job(self.name, pipeline.model_id, prompt, settings, checked.format, outputs, notes=checked.notes)
         self._sampled = 0.0  # in outputs
 
     def accept(self) -> None:
@@ -43,25 +40,24 @@ class Generation(Task):
         return self._store.finish(self.job, failure)
 
     def run(self, carry_on: Callable[[], None]) -> None:
-        def on_step(done: int, total: int, latents: Tensor) -> None:
+        def on_progress(done: int, total: int) -> None:
             if done:
                 self._count_step(total)
             carry_on()
 
-        job, order, started = self.job, self.order, time.perf_counter()
+        job = self.job
+        request = self.checked.request
+        started = time.perf_counter()
         job.status = "in_progress"
-        chunks = cast(Generator[Output, None, None], self._pipeline.run(order.request, on_step))
-        files: dict[int, tuple[contextlib.ExitStack, Callable[[Output], None]]] = {}
-        with contextlib.closing(chunks), contextlib.ExitStack() as unfinished:
+        files = media.ChunkFiles(
+            functools.partial(self._store.file, job), request.options.num_frames, self.checked.quality
+        )
+        with contextlib.closing(self._pipeline.run(request, on_progress=on_progress)) as chunks, files:
             for chunk in chunks:
                 carry_on()
-                if chunk.number not in files:
-                    path, frames = self._store.file(job, chunk.number), order.request.options.num_frames
-                    file = unfinished.enter_context(contextlib.ExitStack())
-                    files[chunk.number] = file, file.enter_context(media.writing(path, chunk, frames, order.quality))
-                files[chunk.number][1](chunk)
+                files.add(chunk.number, chunk)
                 if chunk.final:
-                    files.pop(chunk.number)[0].close()
+                    files.finish(chunk.number)
         job.inference_time_s = round(time.perf_counter() - started, 4)
 
     def _count_step(self, total: int) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, suggestion
-from ..io.names import listed
-from ..runtime.options import parse_value
-from ..runtime.parsers import nonblank, number, several
+from ..errors import InputError, listed, suggestion
+from ..options import parse_value
+from ..options.parsers import nonblank, number, several
 from ..runtime.pipeline import Pipeline
 from .bodies import refuse_unknown
 from .errors import ApiError, invalid
@@ -18,7 +17,7 @@ MAX_LORAS = 8
 _SETTINGS = {"strength": number(-100, 100), "target": nonblank, "lora_alpha": number(0, 1e6)}
 
 
-class Shelf:
+class LoraRegistry:
     def __init__(self, pipeline: Pipeline, folder: Path | None) -> None:
         self._pipeline, self._folder = pipeline, folder and folder.resolve()
         self._nicknames: dict[str, str] = {}  # by path, for those in use

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..runtime.options import MAX_SIDE, option
-from ..runtime.parsers import MAX_TEXT, boolean, byte_count, choice, nonblank, number
+from ..options import MAX_SIDE, option
+from ..options.parsers import MAX_TEXT, boolean, byte_count, choice, nonblank, number
 
 KEY_VARIABLE = "DITFUSE_API_KEY"
 

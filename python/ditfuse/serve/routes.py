@@ -24,10 +24,10 @@ from .bodies import UPLOAD, read_fields
 from .errors import ApiError, invalid, reply, translated
 from .generation import Generation
 from .guard import Guard
-from .loras import Shelf
+from .loras import LoraRegistry
 from .metrics import Metrics
 from .options import ServeOptions
-from .orders import Orders
+from .schemas import RequestParser
 from .store import Job, Store
 from .worker import Task, Worker
 
@@ -41,7 +41,7 @@ class Routes:
     ) -> None:
         self._pipeline, self._options, self._store = pipeline, options, store
         self._worker, self._metrics, self._started = worker, metrics, int(time.time())
-        self._orders, self._shelf = Orders(pipeline, options), Shelf(pipeline, options.lora_dir)
+        self._requests, self._loras = RequestParser(pipeline, options), LoraRegistry(pipeline, options.lora_dir)
         self._uploads = ThreadPoolExecutor(1)  # A picture is far larger than its file, so one is decoded at a time.
         metrics.stored_jobs.set_function(lambda: len(store.jobs()))
         metrics.stored_bytes.set_function(store.size)
@@ -86,13 +86,13 @@ class Routes:
 
     def _model(self) -> dict[str, Any]:
         entry = {"id": self._pipeline.model_id, "object": "model", "created": self._started, "owned_by": "ditfuse"}
-        return entry | self._orders.abilities()
+        return entry | self._requests.abilities()
 
     async def models(self) -> Response:
         return reply({"object": "list", "data": [self._model()]})
 
     async def model(self, name: str) -> Response:
-        self._orders.check_model(name)
+        self._requests.check_model(name)
         return reply(self._model())
 
     async def _generation(self, kind: str, request: Request) -> Generation:
@@ -100,10 +100,10 @@ class Routes:
         if UPLOAD in fields:
             self._worker.check_room()
         pool, loop = self._uploads if UPLOAD in fields else None, asyncio.get_running_loop()
-        order = await loop.run_in_executor(pool, self._orders.checked, kind, fields)
+        checked = await loop.run_in_executor(pool, self._requests.checked, kind, fields)
         if await request.is_disconnected():
             raise ClientDisconnect
-        task = Generation(kind, order, self._pipeline, self._store, self._metrics)
+        task = Generation(kind, checked, self._pipeline, self._store, self._metrics)
         await run_in_threadpool(self._worker.submit, task)
         return task
 
@@ -135,7 +135,7 @@ class Routes:
         job, data = task.job, []
         for number in range(job.outputs):
             picture = {"url": _address(job, request) + f"?index={number}" * (number > 0)}
-            if task.order.inline:
+            if task.checked.inline:
                 with _still_stored():
                     picture = {"b64_json": base64.b64encode(self._store.file(job, number).read_bytes()).decode()}
             data.append({**picture, "seed": job.settings["seed"] + number})
@@ -143,18 +143,18 @@ class Routes:
         return reply({**shown, "created": int(job.created), "output_format": job.format, "data": data})
 
     def list_loras(self) -> Response:
-        return reply(self._shelf.listing())
+        return reply(self._loras.listing())
 
     async def set_lora(self, request: Request) -> Response:
-        return await self._change(await run_in_threadpool(self._shelf.setting, await read_fields(request)), request)
+        return await self._change(await run_in_threadpool(self._loras.setting, await read_fields(request)), request)
 
     async def remove_loras(self, request: Request) -> Response:
-        return await self._change(self._shelf.removing(await read_fields(request)), request)
+        return await self._change(self._loras.removing(await read_fields(request)), request)
 
     async def _change(self, task: Task, request: Request) -> Response:
         await run_in_threadpool(self._worker.submit, task)
         await self._wait(task, request)
-        return reply({"status": "ok", "notes": task.notes, **await run_in_threadpool(self._shelf.listing)})
+        return reply({"status": "ok", "notes": task.notes, **await run_in_threadpool(self._loras.listing)})
 
 
 def _job_routes(kind: str, store: Store, worker: Worker) -> APIRouter:

@@ -4,13 +4,13 @@ import contextlib
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 
 import uvicorn
 
-from ..errors import RunError
+from ..errors import DitfuseWarning, RunError, routing_notes
 from ..runtime.pipeline import Pipeline
-from . import notes
 from .metrics import Metrics
 from .options import ServeOptions
 from .routes import Routes
@@ -37,11 +37,12 @@ class Server:
         )
         self._http = uvicorn.Server(config)
         # The first use imports the scheduler's module, which two threads must not do at once.
-        pipeline.scheduler(pipeline.defaults)
+        pipeline.family.scheduler(pipeline.defaults)
 
     def run(self) -> None:
         """Until `worker.stop`. Raises RunError if the pipeline dies."""
-        with notes.routed(), self._answering():
+        with routing_notes(), self._answering():
+            warnings.simplefilter("always", DitfuseWarning)
             try:
                 self.worker.work()
             except RunError:

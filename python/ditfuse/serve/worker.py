@@ -1,7 +1,6 @@
 """The one queue, and the loop that takes from it. Nothing else touches the weights."""
 
 import abc
-import gc
 import logging
 import math
 import threading
@@ -10,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ..errors import InputError, RunError
-from ..runtime import memory
+from ..errors import InputError, RunError, notes_to
+from ..runtime.device import return_cached_memory
 from ..runtime.pipeline import Pipeline
-from . import notes
-from .errors import ApiError, cancelled, translated
+from .errors import ApiError, cancelled, collector, translated
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -119,8 +117,7 @@ class Worker:
         self._end(task, failure)
         self._running = None
         if failure:
-            gc.collect()  # A traceback's frames are in cycles, and hold the tensors.
-            memory.return_cached_memory(self._pipeline.device)
+            return_cached_memory(self._pipeline.device)
 
     def _attempt(self, task: Task) -> ApiError | None:
         def carry_on() -> None:
@@ -129,7 +126,7 @@ class Worker:
                 raise cancelled()
 
         try:
-            with notes.collected(task.notes):
+            with notes_to(collector(task.notes)):
                 carry_on()
                 task.run(carry_on)
         except Exception as error:

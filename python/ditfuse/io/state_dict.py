@@ -1,0 +1,138 @@
+"""Where each of a module's tensors comes from. Matching is strict, and reads no values."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError, listed, note
+from . import key_map
+from .tensors import Stored, read_together
+
+
+class Delta(NamedTuple):
+    """Adds factor * up @ down, or factor * up, to some of a weight's rows."""
+
+    at: int
+    factor: float
+    up: Tensor
+    down: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Delta":
+        return self._replace(up=self.up.to(device), down=None if self.down is None else self.down.to(device))
+
+    def add_to(self, values: Tensor) -> None:
+        rows = values[self.at : self.at + len(self.up)].view(len(self.up), -1)
+        up = self.up.to(values)
+        if self.down is None:
+            rows.add_(up, alpha=self.factor)
+        else:
+            rows.addmm_(up, self.down.to(values), alpha=self.factor)
+
+
+@dataclass(eq=False)
+class Weight:
+    """One tensor of a module: the checkpoint's values, plus any deltas."""
+
+    names: list[str]  # several, where modules share it
+    shape: tuple[int, ...]
+    pieces: list[Stored]  # joined along the first axis
+    dtype: torch.dtype = torch.float32
+    deltas: list[Delta] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, raw: Tensor) -> Tensor:
+        return raw.view(self.dtype).view(self.shape)
+
+    def scratch_bytes(self, has_deltas: bool) -> int:
+        """What it takes on the device for a moment, besides its own place, to read it or to multiply by it."""
+        return 4 * math.prod(self.shape) * has_deltas
+
+    def targets(self, values: Tensor) -> list[tuple[Stored, Tensor]]:
+        """Each piece, with its part of `values`."""
+        parts = values.view(-1).split([math.prod(piece.shape) for piece in self.pieces])
+        return list(zip(self.pieces, parts, strict=True))
+
+    def read_fp32(self, device: torch.device) -> Tensor:
+        values = torch.empty(self.shape, dtype=torch.float32, device=device)
+        read_together(self.targets(values))
+        for delta in self.deltas:
+            delta.add_to(values)
+        return values
+
+    def read_into(self, target: Tensor, device: torch.device) -> None:
+        """Deltas are added on `device` wherever the target is, so that placement never changes a bit."""
+        if self.deltas:
+            target.copy_(self.read_fp32(device))
+        else:
+            read_together(self.targets(target))
+
+
+class StateDict:
+    """A file's tensors, found by a module's names for them."""
+
+    def __init__(
+        self, module: nn.Module, key_maps: Sequence[key_map.KeyMap], stored: Mapping[str, Stored], label: str
+    ) -> None:
+        self.stored = {key_map.standard(key): tensor for key, tensor in stored.items()}
+        self.label = label
+        self._key_map, self._prefix = key_map.recognise(key_maps, module.state_dict(), self.stored)
+
+    def _keys(self, name: str) -> list[str]:
+        return [self._prefix + key for key in key_map.keys(self._key_map, name)]
+
+    def has(self, name: str) -> bool:
+        return any(key in self.stored for key in self._keys(name))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if missing := [key for key in self._keys(name) if key not in self.stored]:
+            raise InputError(f"{self.label} is missing {listed(missing)}; is it a file for this model?")
+        shapes = [self.stored[key].shape for key in self._keys(name)]
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    def depth(self, blocks: str) -> int:
+        """How many numbered modules there are under this name."""
+        pattern = re.compile(re.escape(self._keys(blocks)[0]) + r"\.(\d{1,3})\.")
+        return max((int(found[1]) + 1 for key in self.stored if (found := pattern.match(key))), default=0)
+
+    def match(self, module: nn.Module, may_leave: str) -> list[Weight]:
+        """Nothing may be missing or misshapen, and only keys that match the pattern `may_leave` may be left over."""
+        unneeded = re.compile(may_leave)
+        ours = {key for key in self.stored if key.startswith(self._prefix) and not unneeded.search(key)}
+        for key in sorted(ours):
+            if not self.stored[key].readable:
+                accepted = "only fp64, fp32, fp16, bf16, fp8 and GGUF weights are read"
+                raise InputError(f"{key} in {self.stored[key].file} is {self.stored[key].kind}; {accepted}")
+        tensors, aliases = module.state_dict(keep_vars=True), dict[int, list[str]]()
+        for name, tensor in tensors.items():
+            aliases.setdefault(id(tensor), []).append(name)
+        stored_as = [next(filter(self.has, reversed(group)), group[0]) for group in aliases.values()]
+        if missing := {key for name in stored_as for key in self._keys(name)} - self.stored.keys():
+            raise InputError(f"{self.label} is missing {listed(missing)}")
+        if unused := ours - {key for name in tensors for key in self._keys(name)}:
+            raise InputError(f"{self.label} has tensors that its config leaves no place for: {listed(unused)}")
+        if others := {key for key in self.stored.keys() - ours if not unneeded.search(key)}:
+            note(f"only {self._prefix}* is read from {self.label}, and not {listed(others)}")
+        return [
+            self._weight(group, name, tensors[name]) for group, name in zip(aliases.values(), stored_as, strict=True)
+        ]
+
+    def _weight(self, aliases: list[str], name: str, like: Tensor) -> Weight:
+        (rows, *rest), parts = like.shape or (1,), []
+        for piece in key_map.pieces(self._key_map, name, rows):
+            key, wanted = self._prefix + piece.key, [piece.rows * (1 if piece.half is None else 2), *rest]
+            tensor = self.stored[key]
+            # Namings differ on axes of size 1: one's 1 x 1 convolution is another's linear layer.
+            if [size for size in tensor.shape if size != 1] != [size for size in wanted if size != 1]:
+                raise InputError(f"{self.label}: {key} is {list(tensor.shape)}, but the config implies {wanted}")
+            if tensor.kind == "I64" and like.is_floating_point():
+                raise InputError(f"{key} in {tensor.file} is I64, and not a floating-point type")
+            parts.append(tensor if piece.half is None else tensor.rows(piece.half * piece.rows, piece.rows))
+        return Weight(aliases, tuple(like.shape), parts, like.dtype)

@@ -1,0 +1,1 @@
+"""The VAEs, one class for each kind. They take their layers from a built diffusers module."""

@@ -1,0 +1,133 @@
+"""Builders for the networks that come from transformers and diffusers, and helpers for their tokenizers."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..errors import InputError, first_line, note
+from ..io.checkpoint import Checkpoint
+from ..models.loading import LoadSpec
+from ..models.vae.image import Flux2VAE, ImageVAE
+from ..models.vae.wan import WanVAE
+from ..runtime.component import Builder
+
+T5_WIDE = r"\.wo\."  # This layer's output passes fp16's largest value.
+_LANGUAGE_MODELS = {"qwen2_5_vl": "Qwen2_5_VLTextModel", "qwen3": "Qwen3Model", "mistral3": "MistralModel"}
+
+
+def _built(kind: Any, config: dict[str, Any]) -> Any:
+    return kind(**{key: value for key, value in config.items() if key in inspect.signature(kind).parameters})
+
+
+def wan_vae(config: dict[str, Any]) -> WanVAE:
+    return WanVAE(_built(diffusers.AutoencoderKLWan, config))
+
+
+def image_vae(config: dict[str, Any]) -> ImageVAE:
+    if config.get("_class_name") == "AutoencoderKLFlux2":
+        return Flux2VAE(_built(diffusers.AutoencoderKLFlux2, config))
+    return ImageVAE(_built(diffusers.AutoencoderKL, config))
+
+
+def t5_encoder(config: dict[str, Any]) -> Any:
+    name = "T5" if config.get("model_type") == "t5" else "UMT5"
+    encoder = getattr(transformers, f"{name}EncoderModel")(getattr(transformers, f"{name}Config").from_dict(config))
+    # Checkpoints store the table once, and not every transformers release ties it when the config says nothing.
+    encoder.load_spec = LoadSpec(fp32_in_fp16=T5_WIDE, tied={"encoder.embed_tokens": "shared"})
+    return encoder
+
+
+def clip_text_encoder(config: dict[str, Any]) -> nn.Module:
+    model = transformers.CLIPTextModel(transformers.CLIPTextConfig.from_dict(config))
+    encoder = getattr(model, "text_model", model)
+    encoder.load_spec = LoadSpec(unused="position_ids|text_projection")
+    return encoder
+
+
+def clip_image_encoder(config: dict[str, Any]) -> nn.Module:
+    model = transformers.CLIPVisionModel(transformers.CLIPVisionConfig.from_dict(config))
+    model.load_spec = LoadSpec(unused="position_ids|visual_projection")
+    return model
+
+
+def language_model(last_layer: int | None = None) -> Builder:
+    """Only the text stack, and only as far as hidden state number `last_layer`, which may count from the end."""
+
+    def build(config: dict[str, Any]) -> nn.Module:
+        kind = str(config.get("model_type"))
+        if kind not in _LANGUAGE_MODELS:
+            raise ValueError(f"its model_type is {kind}, and not one of {', '.join(_LANGUAGE_MODELS)}")
+        text = transformers.CONFIG_MAPPING[kind].from_dict(config).get_text_config()
+        model = getattr(transformers, _LANGUAGE_MODELS[kind])(text)
+        total = text.num_hidden_layers
+        unused = r"(^|\.)(lm_head|visual|vision_tower|multi_modal_projector)\."
+        kept = total if last_layer is None else last_layer if last_layer > 0 else total + 1 + last_layer
+        if not 0 < kept <= total:
+            raise ValueError(f"it has {total} layers, too few for hidden state {last_layer}")
+        if kept < total:
+            model.layers = model.layers[:kept]
+            model.norm = nn.Identity()
+            unused += rf"|(^|\.)(norm\.weight|layers\.({'|'.join(map(str, range(kept, total)))})\.)"
+        model.load_spec = LoadSpec(unused=unused)
+        return model
+
+    return build
+
+
+def load_tokenizer(checkpoint: Checkpoint, name: str = "tokenizer", chats: bool = False) -> Any:
+    folder = checkpoint.whole_folder(name)
+    # With none of these, transformers makes an empty tokenizer, for which every prompt is the same.
+    if not any((folder / file).is_file() for file in ("tokenizer.json", "spiece.model", "vocab.json")):
+        raise InputError(f"{folder} has no tokenizer.json, spiece.model or vocab.json")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise InputError(f"the tokenizer in {folder} cannot be read: {first_line(error)}") from None
+    if chats and not tokenizer.chat_template:
+        raise InputError(f"the tokenizer in {folder} has no chat template")
+    return tokenizer
+
+
+class Tokens(NamedTuple):
+    ids: tuple[int, ...]
+    mask: tuple[int, ...]
+
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+        return {
+            "input_ids": torch.tensor([self.ids], device=device),
+            "attention_mask": torch.tensor([self.mask], device=device),
+        }
+
+
+def tokenize(tokenizer: Any, text: str, limit: int, reader: str | None, **options: Any) -> Tokens:
+    """At most `limit` tokens. With a `reader` to name, a note says if any were cut."""
+    if reader and (count := len(tokenizer(text, verbose=False, **{**options, "padding": False}).input_ids)) > limit:
+        note(f"a prompt has {count} tokens; {reader} reads only the first {limit}")
+    encoded = tokenizer(text, truncation=True, max_length=limit, **options)
+    return Tokens(tuple(encoded.input_ids), tuple(encoded.attention_mask))
+
+
+def chat(tokenizer: Any, prompt: str, thinking: bool) -> str:
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
+
+
+def hidden_states(model: Any, inputs: dict[str, Tensor], layers: Sequence[int] | None = None) -> Tensor:
+    """A language model's last, or the numbered ones side by side."""
+    result = model(**inputs, use_cache=False, output_hidden_states=bool(layers))
+    return torch.cat([result.hidden_states[layer] for layer in layers], -1) if layers else result.last_hidden_state
+
+
+def load_image_processor(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.whole_folder("image_processor")
+    # The Pillow one needs no torchvision, and is what the model was published with.
+    kind = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
+    try:
+        return kind.from_dict(checkpoint.config("image_processor", "preprocessor_config.json"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the image processor in {folder} cannot be read: {first_line(error)}") from None

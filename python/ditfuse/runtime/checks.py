@@ -1,0 +1,114 @@
+"""Refuses whatever would be refused later, from a family's configs alone."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .. import ops
+from ..errors import InputError, note
+from ..io import media
+from ..options import EngineOptions, SamplingOptions, label, parse_options, parse_value
+from ..options.parsers import nonblank
+from . import costs, cuda_graph
+from .device import check_gpu_count
+from .distributed import degrees as parallel
+from .distributed.mesh import launched
+from .distributed.sequence import WITHOUT_LSE
+from .family import Family
+from .request import Request, Saved, inherit_approximations, parse_request, resolve_approximations
+
+
+def usual_options(family: Family) -> SamplingOptions:
+    """The model's defaults with the pipeline's approximations."""
+    given = inherit_approximations(family.engine, {}) | {"enable_teacache": None}  # Each request notes that one.
+    return resolve_approximations(parse_options(family.defaults, given))
+
+
+def check_engine(family: Family) -> parallel.Degrees:
+    """Checks the engine options against this model, and chooses how the ranks share the work."""
+    engine = family.engine
+    model = family.model_id
+    if engine.dit_precision == "fp16" and not family.fp16_works:
+        raise InputError(f"{model}'s activations overflow fp16; use --dit-precision bf16 or fp32")
+    for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant"):
+        if getattr(engine, name) != getattr(EngineOptions, name) and name not in family.own_engine_options:
+            raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
+    if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in family.components), 1):
+        raise InputError(f"--text-encoder-precisions has more entries than {model} has text encoders")
+    degrees = parallel.Degrees()
+    if parallel.asks_for_ranks(engine):
+        no_ring = "this model's cache is split by heads" if family.is_causal else ""
+        if engine.attention_backend in WITHOUT_LSE:
+            no_ring = f"a ring needs the log-sum-exp, which {engine.attention_backend} does not give"
+        guided = family.is_guided(family.defaults)
+        degrees = parallel.choose(engine, launched(), family.dit.model.heads, guided, no_ring)
+        if not launched():
+            check_gpu_count(engine.device, degrees.world)
+    parallel.shard_layout(engine, degrees.world)
+    if engine.enable_breakable_cuda_graph and not cuda_graph.can_capture(family.device):
+        raise InputError(f"--enable-breakable-cuda-graph needs a GPU, and the device is {family.device}")
+    _check_approximations(family, usual_options(family), degrees)
+    return degrees
+
+
+def _check_approximations(family: Family, options: SamplingOptions, degrees: parallel.Degrees) -> None:
+    engine = family.engine
+    if options.sparse_attention and family.is_causal:
+        raise InputError(f"--sparse-attention is not supported by {family.model_id}; narrow its --local-attn-size")
+    if options.sparse_attention and engine.attention_backend in ops.LIBRARY_BACKENDS:
+        raise InputError(f"--sparse-attention needs ditfuse's kernels; {engine.attention_backend} skips no blocks")
+    graph_obstacles = {
+        "a model that makes its frames in blocks": family.is_causal,
+        "several ranks": degrees.world > 1,
+        "layerwise offload": engine.dit_layerwise_offload,
+        "--step-cache": options.step_cache,
+        "--sparse-attention": options.sparse_attention,
+    }
+    for obstacle, present in graph_obstacles.items():
+        if present and engine.enable_breakable_cuda_graph:
+            raise InputError(f"--enable-breakable-cuda-graph cannot go with {obstacle}")
+
+
+def check_request(
+    family: Family, degrees: parallel.Degrees, prompts: Iterable[str], given: Mapping[str, Any]
+) -> Request:
+    model = family.model_id
+    texts = [parse_value("prompt", nonblank, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+    given = inherit_approximations(family.engine, given)
+    options, images = parse_request(family.defaults, given, model, family.own_options, family.size_rules)
+    if len(images) > family.max_images:
+        raise InputError(f"image_path (--image-path) names {len(images)} images; {model} takes {family.max_images}")
+    request = family.resolve(Request(texts, options, images), [name for name in given if given[name] is not None])
+    options = resolve_approximations(request.options)
+    _check_approximations(family, options, degrees)
+    if options.num_frames > family.max_frames:
+        raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {family.max_frames}")
+    family.scheduler(options)
+    if given.get("negative_prompt") and not family.is_guided(options):
+        note("the negative prompt has no effect while classifier-free guidance is off")
+    sage = family.engine.attention_backend == "sage"
+    tokens = family.token_count(options)
+    costs.warn_of_slow_approximations(options, sage, family.dit.model.width, tokens, family.dit.dtype, family.device)
+    return request._replace(options=options)
+
+
+def check_latents(family: Family, latents: Tensor | str | os.PathLike[str]) -> Request:
+    if isinstance(latents, Tensor):
+        saved = Saved(latents, None, {})
+    else:
+        saved = Saved(*media.read_latents(Path(latents).expanduser()))
+    shape = saved.latents.shape
+    usual = family.latent_shapes(family.defaults)["visual"]
+    if len(shape) != len(usual) or shape[:2] != usual[:2] or 0 in shape:
+        raise InputError(f"the latents are {list(shape)}, and {family.model_id}'s are like {list(usual)}")
+    vae = family.vae.model
+    size = {"height": shape[-2] * vae.stride, "width": shape[-1] * vae.stride, "fps": saved.settings.get("fps")}
+    frames = vae.frame_count(shape[2:-2].numel())
+    options = dataclasses.replace(parse_options(family.defaults, size), num_frames=frames)
+    settings = {**saved.settings, "vae_precision": family.engine.vae_precision}
+    saved = Saved(saved.latents.detach().float().cpu().contiguous(), saved.audio, settings)
+    return Request([str(settings.get("prompt", "latents"))], options, saved=saved)

@@ -1,0 +1,156 @@
+"""This process's place among the ranks. Every rank runs the same code, in step with the others."""
+
+import datetime
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...errors import InputError, RunError, first_line
+from ...models.context import Grid, TokenSequence
+from .degrees import Degrees
+from .sequence import Axis, SequenceParallel, all_gather
+
+Result = TypeVar("Result")
+_NOTHING, _RESULT, _ERROR = range(3)
+
+
+class Mesh:
+    """The only rank."""
+
+    degrees = Degrees()
+    rank = replica = 0
+    neighbours = 1  # on this machine, itself included
+    leads_replica = True
+    shard_mesh: Any = None
+
+    def all_gather_object(self, work: Callable[[], Result], stand_in: Result | None = None) -> list[Result]:
+        """Every rank's result. If any raises, all do, and stay in step. `work` must not communicate.
+
+        With a `stand_in`, results are sent only to rank 0, and the others get that in place of each one but None.
+        """
+        return [work()]
+
+    def from_first(self, work: Callable[[], Result]) -> Result:
+        """Done by rank 0 alone."""
+        return self.all_gather_object(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
+
+    def sequence(self, lengths: tuple[int, ...], grid: Grid | None, guided: bool, ring: bool) -> TokenSequence:
+        """How one branch's tokens are spread. Without a `ring`, its ranks join the Ulysses group."""
+        return TokenSequence(*lengths, grid=grid)
+
+    def own_branches(self, guided: bool) -> list[int]:
+        """Branch 0 has the prompt, and branch 1 the negative prompt."""
+        return [0, 1] if guided else [0]
+
+    def gather_branches(self, predictions: list[Tensor]) -> list[Tensor]:
+        """Both branches' predictions, from our own."""
+        return predictions
+
+    def close(self) -> None:
+        """Free what connects the ranks."""
+
+
+def launched() -> int | None:
+    """How many ranks a launcher such as torchrun has started."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= os.environ.keys() else None
+
+
+def join(device: torch.device, timeout: float, **rendezvous: Any) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
+
+
+class DistributedMesh(Mesh):
+    def __init__(self, degrees: Degrees, shards: tuple[int, int] | None, device: torch.device, timeout: float) -> None:
+        join(device, timeout)
+        self.degrees = degrees
+        self.rank = dist.get_rank()
+        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.replica, place = divmod(self.rank, degrees.world // degrees.dp)
+        self.leads_replica = place == 0
+        self._timeout = datetime.timedelta(seconds=timeout)
+        # Objects travel through the host, so that passing one does not wait for the device.
+        self._objects = dist.new_group(timeout=self._timeout, backend="gloo")
+        self._groups: dict[str, Any] = {"objects": self._objects}
+        axes = "cfg", "ring", "ulysses", "ring ulysses", "cfg ulysses", "ring cfg ulysses"
+        self._axes = {names: self._axis(names.split()) for names in axes}
+        if shards:
+            mesh = dist.device_mesh.init_device_mesh(device.type, shards, mesh_dim_names=("copy", "shard"))
+            self.shard_mesh = mesh if shards[0] > 1 else mesh["shard"]
+
+    def _axis(self, names: list[str]) -> Axis:
+        """The ranks that differ from this one only along these axes."""
+        ranks = torch.arange(self.degrees.world, device="cpu").view(self.degrees)
+        moved = [Degrees._fields.index(name) for name in names]
+        groups = ranks.movedim(moved, list(range(-len(moved), 0))).flatten(-len(moved)).flatten(0, -2).tolist()
+        ours = next(group for group in groups if self.rank in group)
+        if len(ours) > 1 and str(groups) not in self._groups:
+            self._groups[str(groups)] = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)[0]
+        return Axis(self._groups.get(str(groups)), len(ours), ours.index(self.rank))
+
+    def all_gather_object(self, work: Callable[[], Result], stand_in: Result | None = None) -> list[Result]:
+        failure = None
+        try:
+            result: Any = work()
+        except Exception as error:
+            failure = error
+            result = _portable(error, self.rank)
+        # Mostly no rank has anything to say, and one small message settles that.
+        kinds = torch.zeros(self.degrees.world, dtype=torch.int32, device="cpu")
+        kinds[self.rank] = _ERROR if failure else _NOTHING if result is None else _RESULT
+        dist.all_reduce(kinds, group=self._objects)
+        results = [
+            None if kind == _NOTHING else self._pass(result, rank, stand_in if kind == _RESULT else None)
+            for rank, kind in enumerate(kinds.tolist())
+        ]
+        if error_seen := failure or next((r for r in results if isinstance(r, Exception)), None):
+            vars(error_seen)["ranks_in_step"] = True
+            raise error_seen
+        return results  # type: ignore[return-value]
+
+    def _pass(self, ours: Any, sender: int, stand_in: Any) -> Any:
+        box = [ours if sender == self.rank else stand_in]
+        cpu = torch.device("cpu")
+        if stand_in is None:
+            dist.broadcast_object_list(box, sender, self._objects, cpu)
+        elif sender == self.rank != 0:
+            dist.send_object_list(box, 0, self._objects, cpu)
+        elif sender != self.rank == 0:
+            dist.recv_object_list(box, sender, self._objects, cpu)
+        return box[0]
+
+    def sequence(self, lengths: tuple[int, ...], grid: Grid | None, guided: bool, ring: bool) -> TokenSequence:
+        # With no guidance to share, those ranks share the tokens instead.
+        ulysses = "ulysses" if guided else "cfg ulysses"
+        everyone = self._axes["ring " + ulysses]
+        if everyone.size == 1:
+            return TokenSequence(*lengths, grid=grid)
+        if not ring:
+            return SequenceParallel(everyone, everyone, Axis(None, 1, 0), *lengths, grid=grid)
+        return SequenceParallel(everyone, self._axes[ulysses], self._axes["ring"], *lengths, grid=grid)
+
+    def own_branches(self, guided: bool) -> list[int]:
+        return [self._axes["cfg"].rank] if guided and self.degrees.cfg == 2 else super().own_branches(guided)
+
+    def gather_branches(self, predictions: list[Tensor]) -> list[Tensor]:
+        return all_gather(predictions[0], self._axes["cfg"]) if self.degrees.cfg == 2 else predictions
+
+    def close(self) -> None:
+        while self._groups and dist.is_initialized():
+            dist.destroy_process_group(self._groups.popitem()[1])
+
+
+def _portable(error: BaseException, rank: int) -> Exception:
+    """What the other ranks raise."""
+    if isinstance(error, (InputError, RunError)):
+        return error
+    return RunError(f"rank {rank} stopped: {type(error).__name__}: {first_line(error)}")

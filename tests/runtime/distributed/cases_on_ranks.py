@@ -1,0 +1,42 @@
+"""Run by test_splits.py under torchrun. Starting ranks is slow, so one start serves many cases."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ditfuse
+from support import libraries
+from support.inside import dit_of
+
+folder = Path(sys.argv[1])
+results = []
+for model, engine, prompts, request in pickle.loads((folder / "cases").read_bytes()):
+    with ditfuse.load(model, **{"dit_precision": "fp32", "device": "cpu", **engine}) as pipeline:
+        outputs = pipeline.generate_many(prompts, **request)
+        held = [p for c in pipeline.weights if c.spec.name != "vae" for p in c.module.parameters() if not p.is_meta]
+        encodes = any(c.is_loaded for c in pipeline.weights if "encoder" in c.spec.role)
+        results.append((outputs, encodes, sum(getattr(p, "_local_tensor", p).nbytes for p in held)))
+        if engine.get("use_fsdp_inference") and "lora_path" in engine:
+            pipeline.remove_lora()
+            pipeline.weights.unload_all_but(pipeline.family.vae)
+            dit_of(pipeline).load()
+            pipeline.set_lora(engine["lora_path"])
+            assert torch.equal(pipeline.generate_many(prompts, **request)[0].latents, outputs[0].latents)
+        if "dp_size" in engine:  # As the command line asks: only the first rank is sent the others' frames.
+            chunks = pipeline.run(pipeline.check(prompts, **request)._replace(for_every_rank=False))
+            frames = [len(chunk.frames) for chunk in chunks]
+            assert all(frames) if os.environ["RANK"] == "0" else not all(frames)
+(folder / f"rank{os.environ['RANK']}").write_bytes(pickle.dumps(results))
+
+# A ring on a library's attention, which must be asked for its log-sum-exp.
+wan, request = pickle.loads((folder / "ring").read_bytes())
+expected = ditfuse.load(wan, device="cpu").generate("cat", **request).latents
+used = libraries.install(pytest.MonkeyPatch(), "sm_80", libraries.EXTRAS)
+ring = {"ring_degree": int(os.environ["WORLD_SIZE"]), "enable_cfg_parallel": False}
+with ditfuse.load(wan, device="cpu", kernel_backend="cpu", attention_backend="flash", **ring) as pipeline:
+    latents = pipeline.generate("cat", **request).latents
+assert "flash 2" in used and (latents - expected).norm() < 0.03 * expected.norm()
