@@ -45,7 +45,7 @@ def test_python_over_the_kernel(race, benchmark, device, monkeypatch, capsys, na
     if not isinstance(kernel, _native.Compiled):
         pytest.skip("this device has no compiled kernels")
     with monkeypatch.context() as spying:
-        spying.setitem(op.backends, backend, op.backends[backend]._replace(run=seen.append, needs_trial=False))
+        spying.setitem(op.backends, backend, op.backends[backend]._replace(run=seen.append, needs_self_check=False))
         call()
     (made,) = seen
     launch, fields = kernel.bind(made[0].device), _native.as_fields(made)

@@ -66,7 +66,7 @@ def tuning_folder(tmp_path, monkeypatch):
     """Where tuning tables go in this test."""
     monkeypatch.setenv("DITFUSE_CACHE_DIR", str(tmp_path / "cache"))
     for op in OPS.values():
-        monkeypatch.setattr(op, "_plans", {})
+        monkeypatch.setattr(op, "_launches", {})
     return tmp_path / "cache"
 
 

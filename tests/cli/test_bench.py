@@ -86,7 +86,7 @@ def test_a_wrong_result_is_never_timed(bench, monkeypatch):
 
 
 def test_a_kernel_that_fails_its_trial_is_wrong_too(bench, monkeypatch):
-    wrong = NORM.backends["cpu"]._replace(run=lambda call: call.out.zero_(), needs_trial=True)
+    wrong = NORM.backends["cpu"]._replace(run=lambda call: call.out.zero_(), needs_self_check=True)
     monkeypatch.setitem(NORM.backends, "cpu", wrong)
     monkeypatch.setattr(NORM, "_verdicts", {})
     code, printed, _ = bench("--ops", "norm_modulate", "--models", "z-image")

@@ -208,7 +208,7 @@ def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypat
     monkeypatch.setitem(ROPE.backends, "cpu", wrong)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("cpu     WRONG") == 3
-    monkeypatch.setitem(ROPE.backends, "cpu", wrong._replace(needs_trial=True))  # as every GPU kernel is
+    monkeypatch.setitem(ROPE.backends, "cpu", wrong._replace(needs_self_check=True))  # as every GPU kernel is
     monkeypatch.setattr(ROPE, "_verdicts", {})
     assert main(["doctor", "--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("cpu     WRONG: on a small input") == 3

@@ -11,7 +11,7 @@ import torch
 import gpu_toolkit
 from ditfuse import ops
 from ditfuse.errors import BackendError, DitfuseWarning
-from ditfuse.ops import _op
+from ditfuse.ops import _dispatch
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._norm import NORM
 from ditfuse.ops._rope import ROPE
@@ -102,7 +102,7 @@ def test_the_first_use_trial_sets_a_wrong_native_kernel_aside(tmp_path, monkeypa
         emulation.load("cuda", altered(tmp_path, "norm_modulate.cu", "a * (1 + b)", "a * b")), monkeypatch
     )
     monkeypatch.setattr(NORM, "_verdicts", {})
-    monkeypatch.setattr(_op, "backend_order", lambda op, device: ("cuda", "torch"))
+    monkeypatch.setattr(_dispatch, "backend_order", lambda op, device: ("cuda", "torch"))
     x, scale = checks.random(1, 9, 64), checks.random(64)
     with pytest.warns(DitfuseWarning, match="the cuda kernel for norm_modulate is not used") as caught:
         checks.norm_modulate(None, x, scale)

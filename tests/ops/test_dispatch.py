@@ -64,7 +64,7 @@ def stand_in(monkeypatch):
             finish(call.out.copy_(NORM.reference(call)[0]))
 
         seen = []
-        monkeypatch.setitem(NORM.backends, "cpu", Backend(run, lambda call: None, needs_trial=True))
+        monkeypatch.setitem(NORM.backends, "cpu", Backend(run, lambda call: None, needs_self_check=True))
         monkeypatch.setattr(NORM, "_verdicts", {})
         return seen
 
@@ -110,7 +110,7 @@ def test_the_trial_catches_the_unpatched_interpreters_bf16(monkeypatch):
     x = random(1, 2, 200, dtype=torch.bfloat16)
     checks.norm_modulate("triton", x)
     monkeypatch.setattr(NORM, "_verdicts", {})
-    monkeypatch.setattr(NORM, "_plans", {})
+    monkeypatch.setattr(NORM, "_launches", {})
     monkeypatch.setattr(triton_bf16.InterpreterBuilder, "cast_impl", triton_bf16.ORIGINALS["cast_impl"])
     with pytest.raises(BackendError, match="differs from the reference"):
         ops.norm_modulate(x, backend="triton")
@@ -151,7 +151,7 @@ def test_argument_beats_scope_beats_environment(stand_in, monkeypatch):
 
 def test_without_the_compiled_module_one_warning_says_what_is_slower(monkeypatch):
     monkeypatch.setitem(sys.modules, "ditfuse._cpu", None)
-    monkeypatch.setattr(NORM, "_plans", {})
+    monkeypatch.setattr(NORM, "_launches", {})
     _native.cpu_module.cache_clear()
     try:
         with pytest.warns(DitfuseWarning, match="plain PyTorch, several times slower"):

@@ -42,7 +42,7 @@ def taken(tuning_folder, monkeypatch):
 
     def attend(tokens=40, **options):
         seen.clear()
-        ATTENTION.forget_plans()
+        ATTENTION.forget_launches()
         ops.attention(*torch.randn(3, 1, tokens, 2, 16), **options)
         return seen[-1] if seen else "torch"
 

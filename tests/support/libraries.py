@@ -154,6 +154,6 @@ def install(monkeypatch, card, extras=()):
     monkeypatch.setattr(_libraries, "_find", getattr(_libraries._find, "__wrapped__", _libraries._find))
     for op in (NORM, ROPE, ACTIVATION, ATTENTION):
         monkeypatch.setattr(op, "_verdicts", {})
-        monkeypatch.setattr(op, "_plans", {})
+        monkeypatch.setattr(op, "_launches", {})
     _tables.forget()
     return used

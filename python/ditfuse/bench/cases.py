@@ -60,14 +60,21 @@ class Case:
         tokens: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        self.name, self.kind, self.model, self.device, self.dtype = name, CASES[name], model, device, dtype
-        self.tokens, self._generator = tokens or model.tokens_on(device), torch.Generator(device).manual_seed(0)
+        self.name = name
+        self.kind = CASES[name]
+        self.model = model
+        self.device = device
+        self.dtype = dtype
+        self.tokens = tokens or model.tokens_on(device)
+        self._generator = torch.Generator(device).manual_seed(0)
         self.arguments = self._inputs()
         self.options = {"rms": model.rms} if "norm_modulate" in name else {}
         # What only our op is given.
-        self._ours, self._own_options = self.arguments, dict[str, Any]()
+        self._ours = self.arguments
+        self._own_options = dict[str, Any]()
         exact = self.bind(self.kind.formula)()
-        self.expected, rows = _as_tensors(exact), model.batch * self.tokens
+        self.expected = _as_tensors(exact)
+        rows = model.batch * self.tokens
         written = exact[:2] if isinstance(exact, ops.Fp8) else self.expected
         self.bytes = sum(tensor.nbytes for tensor in (*self.arguments, *written))
         self.flops = {
@@ -87,14 +94,18 @@ class Case:
             size = block_size(self.tokens)
             mask = half_mask((1, model.heads, *[-(-self.tokens // size)] * 2), self._generator)
             self._own_options = {"block_mask": mask, "block_size": size}
-            self.expected, self.flops = (self.ours("torch")(),), round(self.flops * float(mask.float().mean()))
+            self.expected = (self.ours("torch")(),)
+            self.flops = round(self.flops * float(mask.float().mean()))
 
     def _draw(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device).to(dtype or self.dtype)
 
     def _inputs(self) -> list[Any]:
-        model, op, draw = self.model, self.kind.op, self._draw
-        rows, width = (model.batch, self.tokens), model.width
+        model = self.model
+        op = self.kind.op
+        draw = self._draw
+        rows = (model.batch, self.tokens)
+        width = model.width
         if self.kind.kernel == "norm_modulate":
             count, tables = {"norm_modulate": (1, 2), "gated_residual": (2, 1)}.get(op, (2, 3))
             return [*draw(count, *rows, width), *draw(tables, 1, 1, width, dtype=torch.float32)]

@@ -30,7 +30,9 @@ def _normed(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    (a, b), cos, sin = x.unflatten(-1, (-1, 2)).unbind(-1), cos[:, None], sin[:, None]
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
 
 

@@ -32,7 +32,8 @@ def _backends(case: Case, hopper: bool) -> list[str]:
         x, weight, bias = case.arguments
         widened = x.is_cpu and not _linear.multiplies_natively(x.dtype)
         return [] if case.kind.approximates or widened else _linear.routes(x, weight, bias, case.name == "linear_gelu")
-    card, names = _cards.card_of(case.device), list(ops.backend_order(case.kind.op, case.device)[:-1])
+    card = _cards.card_of(case.device)
+    names = list(ops.backend_order(case.kind.op, case.device)[:-1])
     if case.kind.op == "attention" and card and not card.is_amd:
         names += ["cudnn", *["hopper"] * hopper]
     return list(dict.fromkeys(names))
@@ -50,7 +51,8 @@ def _candidates(case: Case, compile_too: bool, hopper: bool) -> dict[str, Callab
 @torch.no_grad()
 def measure(case: Case, rounds: int, compile_too: bool, hopper: bool) -> list[dict[str, Any]]:
     """A row for each contender. One that fails, or gives another result, has a note and no time."""
-    contenders, notes = {}, {}
+    contenders = {}
+    notes = {}
     with torch.cuda.device_of(case.arguments[0]):
         for name, make in _candidates(case, compile_too, hopper).items():
             try:

@@ -14,7 +14,7 @@ from .. import ops
 from ..ops import _fp8, _linear
 from ..ops._attention import ATTENTION
 from ..ops._backends import Call
-from ..ops._op import Op
+from ..ops._dispatch import Op
 from ..runtime import costs
 from ..runtime.sparse_attention import block_size
 from .recording import OPS, LinearCall, model_calls
@@ -55,7 +55,7 @@ def _made(call: Call, device: torch.device) -> Call:
 class Contest(NamedTuple):
     contenders: dict[str, Contender]  # The first is what runs without a table.
     reference: Callable[[], Sequence[Tensor | None]] | None = None
-    tolerance: float = 0  # as Op.trial_tolerance
+    tolerance: float = 0  # as Op.self_check_tolerance
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,14 @@ def candidates(op: Op, call: Call) -> list[str]:
 
 
 def _op_contest(name: str, described: Call, device: torch.device) -> Contest:
-    op, call = OPS[name], _made(described, device)
+    op = OPS[name]
+    call = _made(described, device)
     contenders = {backend: functools.partial(op, call, backend, spare=True) for backend in candidates(op, call)}
 
     def reference() -> list[Tensor]:
         return [result for result in op.reference(call) if result is not None]
 
-    return Contest(dict(contenders), reference, op.trial_tolerance)
+    return Contest(dict(contenders), reference, op.self_check_tolerance)
 
 
 def _op_problem(op: Op, call: Call) -> Problem:
@@ -107,7 +108,8 @@ def _linear_contest(described: LinearCall, device: torch.device) -> Contest:
 def _linear_problem(call: LinearCall, device: torch.device) -> Problem:
     if device.type == "cpu" and not _linear.multiplies_natively(call.x.dtype):  # What is multiplied is widened.
         call = LinearCall(call.x.float(), call.weight.float(), None if call.bias is None else call.bias.float(), False)
-    form, rows = _linear.linear_form(*call[1:]), call.x.shape[:-1].numel()
+    form = _linear.linear_form(*call[1:])
+    rows = call.x.shape[:-1].numel()
     return Problem(form, (rows,), "linear", functools.partial(_linear_contest, _described(call)))
 
 

@@ -15,13 +15,15 @@ import torch
 from .. import ops
 from ..errors import RunError, first_line, is_out_of_memory
 from ..ops import _tables
-from ..ops._trial import mismatch
+from ..ops._self_check import mismatch
 from .problems import Problem
 from .recording import OPS
 from .timing import Contender, Stopwatch, Timing, in_turns
 
 # Rounds go on for about this many seconds a contender.
-SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 0.5, 7, 31
+SECONDS = 0.5
+FEWEST_ROUNDS = 7
+MOST_ROUNDS = 31
 # A challenger that is this much slower than the best in its first turns takes no more.
 HOPELESS = 3
 # A challenger's slow quartile must be below this share of the incumbent's fast one.
@@ -61,7 +63,8 @@ def _timed(
 ) -> dict[str, Timing]:
     """Unless `whole`, hopeless challengers take only the first two turns."""
     first = in_turns(contenders, stopwatch, 2, announce)
-    incumbent, best = next(iter(first)), min(timing.low for timing in first.values())
+    incumbent = next(iter(first))
+    best = min(timing.low for timing in first.values())
     hopeful = [name for name in first if whole or name == incumbent or first[name].low < HOPELESS * best]
     rounds = max(FEWEST_ROUNDS, min(MOST_ROUNDS, round(SECONDS / max(first[name].low for name in hopeful))))
     timings = in_turns({name: contenders[name] for name in hopeful}, stopwatch, rounds, announce)
@@ -76,7 +79,8 @@ def _race(
     stopwatch: Stopwatch,
     send: Callable[..., None],
 ) -> dict[str, Timing]:
-    contest, started = problem.contest(device), time.perf_counter()
+    contest = problem.contest(device)
+    started = time.perf_counter()
     if len(contest.contenders) < 2:
         return {}
     expected = contest.reference() if contest.reference else None
@@ -129,7 +133,7 @@ def _serve(connection: Any, device: torch.device, threads: int, prepare: Callabl
             problem, struck, hung, table = connection.recv()
             _tables.use(device, table)
             for op in OPS.values():
-                op.forget_plans()
+                op.forget_launches()
             try:
                 with ops.reusing_buffers():
                     timings = _race(
@@ -149,7 +153,9 @@ class Racer:
     """`prepare` runs first in each child. A contender has `time_limit` seconds a call, and more at large sizes."""
 
     def __init__(self, device: torch.device, time_limit: float, prepare: Callable[[], None] | None = None) -> None:
-        self._device, self._time_limit, self._prepare = device, time_limit, prepare
+        self._device = device
+        self._time_limit = time_limit
+        self._prepare = prepare
         self._child: Any = None
         self._hung: dict[str, set[str]] = {}  # for each kernel
 
@@ -184,7 +190,8 @@ class Racer:
 
     def race(self, problem: Problem, table: _tables.Table) -> Outcome:
         """Automatic mode follows `table` meanwhile."""
-        struck, hung = dict[str, str](), self._hung.setdefault(problem.kernel, set())
+        struck = dict[str, str]()
+        hung = self._hung.setdefault(problem.kernel, set())
         while True:
             if self._child is None:
                 self._start()
@@ -192,13 +199,15 @@ class Racer:
                 self._connection.send((problem, list(struck), hung, table))
             except ConnectionError:
                 raise RunError("the process that runs the kernels could not start") from None
-            running, limit = None, math.inf
+            running = None
+            limit = math.inf
             while (message := self._next_message(limit))[0] in ("running", "struck"):
                 kind, name, detail = message
                 if kind == "struck":
                     struck[name] = detail
                 else:
-                    running, limit = name, 10 * self._time_limit if detail is None else self._time_limit + detail
+                    running = name
+                    limit = 10 * self._time_limit if detail is None else self._time_limit + detail
             kind, detail = message
             if kind == "finished":
                 return Outcome(detail, struck)

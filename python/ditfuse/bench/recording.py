@@ -15,14 +15,17 @@ from ..models.layers import Linear, Rope, gelu_, swiglu_
 from ..ops._activation import ACTIVATION
 from ..ops._attention import ATTENTION
 from ..ops._backends import Call
+from ..ops._dispatch import Op
 from ..ops._norm import NORM
-from ..ops._op import Op
 from ..ops._rope import ROPE
 from .shapes import Model
 
 OPS: dict[str, Op] = {op.name: op for op in (NORM, ROPE, ACTIVATION, ATTENTION)}
 # Typical lengths: a prompt for Wan's cross-attention, a joint model's text, MOVA's sound, LongLive's window in blocks.
-_PROMPT, _TEXT, _SOUND, _WINDOW = 128, 512, 403, 4
+_PROMPT = 128
+_TEXT = 512
+_SOUND = 403
+_WINDOW = 4
 
 
 class LinearCall(NamedTuple):
@@ -115,7 +118,8 @@ def model_calls(
     """The ops and the products of one block of each kind that the model has."""
     with torch.device("meta"):
         blocks = list(_BLOCKS.get(model.family, _mmdit)(model, tokens, dtype))
-    calls, products = [], []
+    calls = []
+    products = []
 
     def note_product(layer: Any, arguments: tuple, options: dict[str, Any]) -> None:
         x = arguments[0]

@@ -29,22 +29,29 @@ def table(result: Result) -> str:
 
 def chart(results: list[Result], heading: str) -> str:
     """An SVG with a bar for each contender's speed-up over eager PyTorch, four cases to a row."""
-    columns, panel_width, line, bar_start, full_bar = min(4, len(results)), 340, 17, 120, 150
+    columns = min(4, len(results))
+    panel_width = 340
+    line = 17
+    bar_start = 120
+    full_bar = 150
     timed = [[row for row in result["rows"] if row.get("speedup")] for result in results]
     panel_height = (max(map(len, timed)) + 2) * line
     shapes = [f'<text x="10" y="20" font-size="14">{escape(heading)}: speed-up over eager PyTorch</text>']
     for number, (result, rows) in enumerate(zip(results, timed, strict=True)):
-        x, y = 10 + number % columns * panel_width, 50 + number // columns * panel_height
+        x = 10 + number % columns * panel_width
+        y = 50 + number // columns * panel_height
         shapes.append(f'<text x="{x}" y="{y}" font-weight="bold">{escape(title(result))}</text>')
         longest = max((row["speedup"] for row in rows), default=1)
         for row in rows:
-            y, length = y + line, full_bar * row["speedup"] / longest
+            y = y + line
+            length = full_bar * row["speedup"] / longest
             colour = "#0969da" if row["name"].startswith("ditfuse") else "#afb8c1"
             shapes += [
                 f'<text x="{x}" y="{y}">{escape(row["name"])}</text>',
                 f'<rect x="{x + bar_start}" y="{y - 11}" width="{length:.1f}" height="13" fill="{colour}"/>',
                 f'<text x="{x + bar_start + length + 4:.1f}" y="{y}">{row["speedup"]:.2f}x</text>',
             ]
-    width, height = max(2, columns) * panel_width + 20, 40 + -(-len(results) // columns) * panel_height
+    width = max(2, columns) * panel_width + 20
+    height = 40 + -(-len(results) // columns) * panel_height
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {_FONT}>'
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])

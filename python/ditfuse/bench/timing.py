@@ -39,7 +39,8 @@ class Stopwatch:
             started = time.perf_counter()
             contender()
             return time.perf_counter() - started
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         self._flush.zero_()
         start.record()
         contender()
@@ -55,7 +56,9 @@ def in_turns(
     announce: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing]:
     """Each round is shuffled: one that always followed the same other would always find the cache as that left it."""
-    names, seconds, shuffler = list(contenders), {name: list[float]() for name in contenders}, random.Random(0)
+    names = list(contenders)
+    seconds = {name: list[float]() for name in contenders}
+    shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(names, len(names)):
             announce(name)

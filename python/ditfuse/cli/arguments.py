@@ -191,7 +191,8 @@ def parse_command(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     given = vars(namespace)
     if strays and strays[0].startswith("-"):
         others = {"serve": _SERVE_KNOWN, "bench": option_names(BenchOptions), "tune": option_names(TuneOptions)}
-        flag, known = strays[0].partition("=")[0], others.get(given["command"], _KNOWN)
+        flag = strays[0].partition("=")[0]
+        known = others.get(given["command"], _KNOWN)
         raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, known))}")
     if strays:
         raise InputError(f"{strays[0]!r} follows no flag; put quotes round a value that has spaces")
@@ -211,10 +212,8 @@ def read_job(flags: dict[str, Any]) -> Job:
         if name not in _KNOWN:
             refuse(name, given[name], _KNOWN)
     chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in GROUPS}
-    source, output = (
-        parse_options(InputOptions(), chosen[InputOptions]),
-        parse_options(OutputOptions(), chosen[OutputOptions]),
-    )
+    source = parse_options(InputOptions(), chosen[InputOptions])
+    output = parse_options(OutputOptions(), chosen[OutputOptions])
     parse_options(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
     if source.model_path is None:
         raise InputError(_NO_MODEL)
@@ -243,10 +242,8 @@ def read_service(flags: dict[str, Any]) -> Service:
     chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in _SERVE_GROUPS}
     if (model_path := parse_options(SourceOptions(), chosen[SourceOptions]).model_path) is None:
         raise InputError(_NO_MODEL)
-    engine, options = (
-        parse_options(EngineOptions(), chosen[EngineOptions]),
-        parse_options(ServeOptions(), chosen[ServeOptions]),
-    )
+    engine = parse_options(EngineOptions(), chosen[EngineOptions])
+    options = parse_options(ServeOptions(), chosen[ServeOptions])
     return Service(model_path, engine, options)
 
 

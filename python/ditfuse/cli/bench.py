@@ -24,7 +24,8 @@ def bench(options: BenchOptions) -> int:
         if options.models or options.tokens:
             raise InputError("--shape gives all the sizes, so give no --models or --tokens with it")
         models = {"x".join(map(str, options.shape)): own_model(*options.shape)}
-    device, path = devices.choose_device(options.device), automatic_path(Path(options.output_path), "bench", ".json")
+    device = devices.choose_device(options.device)
+    path = automatic_path(Path(options.output_path), "bench", ".json")
     check_writable(path)
     print(f"{describe_device(device)}; {options.dtype}; {report.COLUMNS}")
     results: list[report.Result] = []

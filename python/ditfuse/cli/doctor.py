@@ -50,8 +50,11 @@ def _samples(device: torch.device) -> dict[str, list[torch.Tensor]]:
     def draw(count: int, *shape: int, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
         return list(torch.randn(count, *shape, generator=generator).to(device, dtype))
 
-    rows, tables, heads = draw(2, 2, 9, 1536), draw(3, 2, 1536), draw(3, 2, 9, 12, 128)
-    weights, angles = draw(2, 1536), draw(2, 9, 64, dtype=torch.float32)
+    rows = draw(2, 2, 9, 1536)
+    tables = draw(3, 2, 1536)
+    heads = draw(3, 2, 9, 12, 128)
+    weights = draw(2, 1536)
+    angles = draw(2, 9, 64, dtype=torch.float32)
     return {
         "norm_modulate": rows[:1] + tables[:2],
         "gated_residual": rows + tables[:1],
@@ -70,11 +73,14 @@ def _flat(results: Any) -> torch.Tensor:
 
 
 def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> bool:
-    op, named = getattr(ops, name), ops.default_backend(name)
+    op = getattr(ops, name)
+    named = ops.default_backend(name)
     exact = _flat(op(*(tensor.cpu().double() for tensor in arguments), backend="torch"))
     preferred = ops.backend_order(name, device) if named == "auto" else (named,)
     others = ("hip" if torch.version.hip else "cuda", "triton")
-    taken, lines, right = None, [], True
+    taken = None
+    lines = []
+    right = True
     for backend in dict.fromkeys((*preferred, *ops.backend_order(name, device), *others)):
         try:
             error = float((_flat(op(*arguments, backend=backend)) - exact).norm() / exact.norm())

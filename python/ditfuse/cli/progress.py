@@ -25,7 +25,8 @@ class Progress:
 
     def finish_output(self) -> list[float]:
         """The seconds that each of its steps took."""
-        seconds, self._step_seconds = self._step_seconds, []
+        seconds = self._step_seconds
+        self._step_seconds = []
         return seconds
 
     def __enter__(self) -> "Progress":

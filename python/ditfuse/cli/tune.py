@@ -25,7 +25,9 @@ def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int
     """`prepare` runs first in the process that runs the kernels."""
     kernels = {CASES[name].kernel for name in chosen_names("ops", options.ops, CASES, CASES)}
     models = [MODELS[name] for name in chosen_names("models", options.models, MODELS, USUAL_MODELS)]
-    device, dtype, started = devices.choose_device(options.device), devices.DTYPES[options.dtype], time.perf_counter()
+    device = devices.choose_device(options.device)
+    dtype = devices.DTYPES[options.dtype]
+    started = time.perf_counter()
     problems = [
         p for model in models for p in problems_of(model, options.tokens or model.tokens_on(device), dtype, device)
     ]
@@ -33,7 +35,8 @@ def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int
     table = _tables.own_table(device)
     keeps = _try_writing(functools.partial(check_writable, table.path))
     print(f"{describe_device(device)}; {options.dtype}; medians, from the backend that would run without a table")
-    races, obstacles = list[_tables.Race](), 0
+    races = list[_tables.Race]()
+    obstacles = 0
     with contextlib.closing(Racer(device, options.time_limit, prepare)) as racer:
         for problem in sorted(chosen, key=lambda problem: problem.is_cost):
             outcome = racer.race(problem, table)

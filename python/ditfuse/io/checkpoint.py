@@ -31,7 +31,8 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source = os.fspath(source)
         self.folder = DEMO if source == "demo" else Path(self.source).expanduser().absolute()
-        self._revision, self._from_hub = revision, not os.path.exists(self.folder)
+        self._revision = revision
+        self._from_hub = not os.path.exists(self.folder)
         if self._from_hub:
             if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.source) or self.source.lower().endswith(SUFFIXES):
                 raise InputError(f"{self.source} does not exist; give a pipeline folder, a Hub id (owner/name) or demo")
@@ -89,7 +90,8 @@ def single_file(source: str) -> Path:
     """A file, a folder that has one file of weights, or either on the Hub: owner/name[/path]."""
     path = Path(source).expanduser().absolute()
     if not os.path.exists(path):
-        repo, inside = "/".join(source.split("/")[:2]), "/".join(source.split("/")[2:])
+        repo = "/".join(source.split("/")[:2])
+        inside = "/".join(source.split("/")[2:])
         on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.lower().endswith(SUFFIXES)
         if not on_hub or os.path.exists(source.split("/")[0]) or ".." in inside.split("/"):
             raise InputError(f"{source} does not exist; give a file, or one on the Hub as owner/name/file")

@@ -39,14 +39,16 @@ class ConditionFile:
             raise InputError(f"{path} is not a file; give one that --save-condition-path wrote")
         try:
             record = json.loads(read_metadata(path)[_KEY])
-            version, prompts = record["format_version"], record.get("prompts")
+            version = record["format_version"]
+            prompts = record.get("prompts")
         except (KeyError, TypeError, json.JSONDecodeError, RecursionError):
             raise InputError(f"{path} holds no conditions; give a file that --save-condition-path wrote") from None
         if version != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}, and this ditfuse reads {FORMAT_VERSION}")
         if not isinstance(prompts, list) or not prompts or not all(isinstance(p, str) and p.strip() for p in prompts):
             raise InputError(f"{path} is damaged: it must list one or more prompts")
-        stored, self._path = read_headers([path]), path
+        stored = read_headers([path])
+        self._path = path
         self._stored: dict[str, Stored] = {}
         for number, prompt in enumerate(prompts):
             tensor = stored.get(f"condition.{number}")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ..errors import InputError, RunError
 
-HINT_LETTERS, HINT_BYTES = 48, 96
+HINT_LETTERS = 48
+HINT_BYTES = 96
 # Letters and marks by their category, but they show nothing: fillers, joiners and variation selectors.
 _INVISIBLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 

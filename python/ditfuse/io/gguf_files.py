@@ -27,7 +27,8 @@ def read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str, int, int]]:
     for tensor in reader.tensors:
         # ComfyUI's converter reshapes what GGUF cannot hold, and notes the true shape.
         noted = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
-        shape, kind = tuple(map(int, noted.contents() if noted else reversed(tensor.shape))), tensor.tensor_type.name
+        shape = tuple(map(int, noted.contents() if noted else reversed(tensor.shape)))
+        kind = tensor.tensor_type.name
         if math.prod(shape) != tensor.n_elements:
             raise InputError(f"{tensor.name} in {file} does not have the {list(shape)} values that its header claims")
         if kind not in ("F64", "F32", "F16", "BF16"):

@@ -65,7 +65,8 @@ def _read(path: str) -> bytes:
 
 
 def _fetch(url: str) -> bytes:
-    deadline, outcome = time.monotonic() + TIMEOUT_SECONDS, queue.SimpleQueue[bytes | Exception]()
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    outcome = queue.SimpleQueue[bytes | Exception]()
 
     def download() -> None:
         # With no other handlers, a redirect cannot leave http(s).
@@ -73,7 +74,8 @@ def _fetch(url: str) -> bytes:
         for kind in ("Proxy", "Unknown", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError"):
             opener.add_handler(getattr(urllib.request, kind + "Handler")())
         opener.add_handler(urllib.request.HTTPErrorProcessor())
-        opener.addheaders, data = [("User-Agent", "ditfuse")], bytearray()
+        opener.addheaders = [("User-Agent", "ditfuse")]
+        data = bytearray()
         try:
             with opener.open(urllib.parse.quote(url, "%/:=&?~#+!$,;'@()*[]"), timeout=TIMEOUT_SECONDS) as response:
                 while len(data) <= MAX_BYTES and (chunk := response.read1(2**20)):
@@ -141,5 +143,6 @@ def cropped(image: Image.Image, width: int, height: int) -> Image.Image:
     """The largest centred part that has this shape."""
     columns = max(min(image.width, image.height * width // height), 1)
     rows = max(min(image.height, image.width * height // width), 1)
-    left, top = (image.width - columns) // 2, (image.height - rows) // 2
+    left = (image.width - columns) // 2
+    top = (image.height - rows) // 2
     return image.crop((left, top, left + columns, top + rows))

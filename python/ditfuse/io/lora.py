@@ -44,7 +44,8 @@ class LoraFile:
 
     def __init__(self, file: Path, alpha: float | None = None) -> None:
         """`alpha` serves the layers that have none in the file."""
-        self.file, self._stored = file, read_headers([file])
+        self.file = file
+        self._stored = read_headers([file])
         self.unused = set(self._stored)
         self._settings: dict[str, Any] = _peft_settings(file) | ({} if alpha is None else {"lora_alpha": alpha})
         self._layers: dict[str, dict[str, str]] = {}
@@ -80,8 +81,11 @@ class LoraFile:
         return changes
 
     def _change(self, layer: str, role: str, place: Place, scale: float) -> list[Delta]:
-        keys, rows, columns = self._layers[layer], sum(piece.rows for piece in place.pieces), math.prod(place.shape[1:])
-        tensor, down = self._stored[keys[role]], None
+        keys = self._layers[layer]
+        rows = sum(piece.rows for piece in place.pieces)
+        columns = math.prod(place.shape[1:])
+        tensor = self._stored[keys[role]]
+        down = None
         if role.startswith("up"):
             if "down" not in keys:
                 raise InputError(f"{self.file} has {keys[role]}, but not the other half of that pair")
@@ -95,7 +99,8 @@ class LoraFile:
         elif math.prod(tensor.shape) != rows * columns or len(place.shape) == 2:
             self._check(keys[role], tensor, rows, columns)
         self.unused.discard(keys[role])
-        up, right = tensor.read().view(rows, -1), None if down is None else down.read().view(-1, columns)
+        up = tensor.read().view(rows, -1)
+        right = None if down is None else down.read().view(-1, columns)
         if not all(part is None or part.float().isfinite().all() for part in (up, right)) or not math.isfinite(scale):
             raise InputError(f"{layer} in {self.file} has values that are not finite")
         return [Delta(p.at, scale, up[(p.half or 0) * p.rows :][: p.rows], right) for p in place.pieces]

@@ -67,7 +67,8 @@ def writing(path: Path, first: Media, total: int, quality: int | None = None) ->
     An .mp4 is encoded as its `total` frames arrive. The other formats hold them until the end.
     """
     check_destination(path, total, first.fps, quality)
-    suffix, settings = path.suffix.lower(), {"format_version": FORMAT_VERSION, **first.settings}
+    suffix = path.suffix.lower()
+    settings = {"format_version": FORMAT_VERSION, **first.settings}
     if suffix == ".mp4" and any(side % 2 for side in first.frames.shape[1:3]):
         raise InputError("an .mp4 needs an even width and height; save as .webp or .gif")
     with atomic_write(path) as partial:
@@ -122,7 +123,8 @@ def read_latents(path: Path) -> tuple[torch.Tensor, np.ndarray | None, dict[str,
     stored = read_headers([path])
     try:
         settings = json.loads(read_metadata(path)["ditfuse"])
-        version, latents = settings.pop("format_version"), stored["latents"].read()
+        version = settings.pop("format_version")
+        latents = stored["latents"].read()
     except (KeyError, ValueError, AttributeError, TypeError):
         raise InputError(f"{path} is not a .safetensors file with latents that ditfuse saved") from None
     if version != FORMAT_VERSION:
@@ -174,7 +176,8 @@ def _mux_sound(container: Any, audio: np.ndarray, rate: int | None, seconds: Fra
     samples = np.zeros((len(audio), round(seconds * rate)), np.float32)
     samples[:, : audio.shape[1]] = audio[:, : samples.shape[1]]
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-    frame.sample_rate, frame.pts = rate, 0
+    frame.sample_rate = rate
+    frame.pts = 0
     container.mux(stream.encode(frame) + stream.encode())
 
 

@@ -110,7 +110,8 @@ class StateDict:
             if not self.stored[key].readable:
                 accepted = "only fp64, fp32, fp16, bf16, fp8 and GGUF weights are read"
                 raise InputError(f"{key} in {self.stored[key].file} is {self.stored[key].kind}; {accepted}")
-        tensors, aliases = module.state_dict(keep_vars=True), dict[int, list[str]]()
+        tensors = module.state_dict(keep_vars=True)
+        aliases = dict[int, list[str]]()
         for name, tensor in tensors.items():
             aliases.setdefault(id(tensor), []).append(name)
         stored_as = [next(filter(self.has, reversed(group)), group[0]) for group in aliases.values()]
@@ -125,9 +126,11 @@ class StateDict:
         ]
 
     def _weight(self, aliases: list[str], name: str, like: Tensor) -> Weight:
-        (rows, *rest), parts = like.shape or (1,), []
+        rows, *rest = like.shape or (1,)
+        parts = []
         for piece in key_map.pieces(self._key_map, name, rows):
-            key, wanted = self._prefix + piece.key, [piece.rows * (1 if piece.half is None else 2), *rest]
+            key = self._prefix + piece.key
+            wanted = [piece.rows * (1 if piece.half is None else 2), *rest]
             tensor = self.stored[key]
             # Namings differ on axes of size 1: one's 1 x 1 convolution is another's linear layer.
             if [size for size in tensor.shape if size != 1] != [size for size in wanted if size != 1]:

@@ -204,7 +204,8 @@ def _unpickled(file: Path) -> tuple[dict[Any, Any], dict[str, str]]:
     content = content if isinstance(content, dict) else {}
     notes = {str(key): str(value) for key, value in content.items() if isinstance(value, (str, int, float))}
     if container := next((key for key in _CONTAINERS if isinstance(content.get(key), dict)), None):
-        content, notes["container"] = content[container], container
+        content = content[container]
+        notes["container"] = container
     if not any(isinstance(value, Tensor) for value in content.values()):
         raise InputError(f"{file} holds no tensors at its top level, or under {', '.join(_CONTAINERS)}")
     if notes.get("checkpoint_format") == "longlive_generator_te_nvfp4":
@@ -220,7 +221,8 @@ def _pickle(file: Path) -> dict[str, Stored]:
     for name, value in content.items():
         if isinstance(value, (Tensor, int, float)) and (isinstance(value, Tensor) or str(name).endswith(".alpha")):
             tensor = torch.as_tensor(value).detach()
-            kind, raw = kinds.get(tensor.dtype, str(tensor.dtype)), tensor.contiguous().view(-1).view(torch.uint8)
+            kind = kinds.get(tensor.dtype, str(tensor.dtype))
+            raw = tensor.contiguous().view(-1).view(torch.uint8)
             stored[str(name)] = Stored(file, tuple(tensor.shape), kind, nbytes=len(raw), stamp=stamp, unpickled=raw)
     return stored
 
@@ -230,7 +232,8 @@ def _with_scales_attached(stored: dict[str, Stored]) -> dict[str, Stored]:
     for name in [name for name in kept if name.endswith(_WEIGHT_SCALES)]:
         owner = name.rpartition(".")[0] + ".weight"
         if owner in kept and kept[owner].readable:
-            scale, weight = kept.pop(name), kept[owner]
+            scale = kept.pop(name)
+            weight = kept[owner]
             if weight.scale is not None:
                 raise InputError(f"{owner} in {weight.file} has two scales")
             if scale.kind not in PLAIN or not (math.prod(scale.shape) == 1 or _one_a_row(scale, weight)):

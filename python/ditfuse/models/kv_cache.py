@@ -24,13 +24,15 @@ class Window:
     """Which frames are remembered, and where. The first `sink` always are, and so is the pinned start of a shot."""
 
     def __init__(self, capacity: int, sink: int) -> None:
-        self.capacity, self.sink = capacity, sink
+        self.capacity = capacity
+        self.sink = sink
         self.order: list[int] = []  # the slots, oldest frame first; they are always 0 to len(order) - 1
         self.block: list[int] = []  # those of the block being made
         self._pin: tuple[int, int] | None = None  # its place in `order`, and its length
 
     def admit(self, frames: int) -> None:
-        length, excess = len(self.order), max(len(self.order) + frames - self.capacity, 0)
+        length = len(self.order)
+        excess = max(len(self.order) + frames - self.capacity, 0)
         kept = self.sink + (self._pin[1] if self._pin and self._pin[0] == self.sink else 0)
         first = min(kept, length - excess)
         self.block = [*sorted(self.order[first : first + excess]), *range(length, length + frames - excess)]
@@ -43,7 +45,8 @@ class Window:
 
     def forget_all_but_sink(self) -> None:
         """The block being made starts again right after it."""
-        self.order, self._pin = self.order[: min(self.sink, len(self.order) - len(self.block))], None
+        self.order = self.order[: min(self.sink, len(self.order) - len(self.block))]
+        self._pin = None
         self.admit(len(self.block))
 
     def runs(self, frame_tokens: int) -> list[tuple[slice, slice]]:

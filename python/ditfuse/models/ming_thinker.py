@@ -19,7 +19,8 @@ from .loading import LoadSpec, key_maps, read_config
 
 QUERIES = 256
 # Of a head's channels, these turn. Among their first 24 pairs, the odd ones follow the column and not the time.
-ROTATED, SPATIAL_PAIRS = 64, 24
+ROTATED = 64
+SPATIAL_PAIRS = 24
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def _weight(*shape: int) -> nn.Parameter:
 class Glu(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.up, self.down = _weight(2 * hidden, width), _weight(width, hidden)
+        self.up = _weight(2 * hidden, width)
+        self.down = _weight(width, hidden)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [ops.linear(swiglu_(ops.linear(x, self.up)[None])[0], self.down) for x in inputs]
@@ -80,11 +82,16 @@ class Glu(nn.Module):
 class CausalAttention(nn.Module):
     def __init__(self, config: ThinkerConfig) -> None:
         super().__init__()
-        width, size, self.eps = config.hidden_size, config.head_size, config.rms_norm_eps
+        width = config.hidden_size
+        size = config.head_size
+        self.eps = config.rms_norm_eps
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        self.qkv, self.out = _weight(sum(self.heads) * size, width), _weight(width, self.heads[0] * size)
-        self.q_weight, self.k_weight = _weight(size), _weight(size)
-        self.before, self.after = _weight(width), _weight(width)
+        self.qkv = _weight(sum(self.heads) * size, width)
+        self.out = _weight(width, self.heads[0] * size)
+        self.q_weight = _weight(size)
+        self.k_weight = _weight(size)
+        self.before = _weight(width)
+        self.after = _weight(width)
 
     def forward(self, states: Sequence[Tensor], ropes: Sequence[Rope]) -> list[Tensor]:
         """Adds to each state, and returns what the layer's second half reads."""
@@ -108,7 +115,8 @@ class Route(NamedTuple):
         """For each expert that was chosen, its tokens and their weights."""
         experts, order = self.experts.flatten().sort(stable=True)
         chosen, counts = (part.tolist() for part in experts.cpu().unique_consecutive(return_counts=True))
-        tokens, weights = order // self.experts.shape[1], self.weights.flatten()[order, None]
+        tokens = order // self.experts.shape[1]
+        weights = self.weights.flatten()[order, None]
         return dict(zip(chosen, zip(tokens.split(counts), weights.split(counts), strict=True), strict=True))
 
 
@@ -130,7 +138,8 @@ class Routers(nn.Module):
         return routes
 
     def _route(self, x: Tensor, gate: Tensor, bias: Tensor) -> Route:
-        config, scores = self.config, ops.linear(x.float(), gate).sigmoid()
+        config = self.config
+        scores = ops.linear(x.float(), gate).sigmoid()
         # The bias decides who is chosen, but not how much they count.
         ranks = (scores + bias).unflatten(-1, (config.n_group, -1))
         groups = ranks.topk(2).values.sum(-1)
@@ -154,8 +163,10 @@ class DenseLayer(nn.Module):
 class ExpertLayer(nn.Module):
     def __init__(self, config: ThinkerConfig) -> None:
         super().__init__()
-        width, hidden = config.hidden_size, config.moe_intermediate_size
-        self.attention, self.routers = nn.ModuleList([CausalAttention(config)]), nn.ModuleList([Routers(config)])
+        width = config.hidden_size
+        hidden = config.moe_intermediate_size
+        self.attention = nn.ModuleList([CausalAttention(config)])
+        self.routers = nn.ModuleList([Routers(config)])
         self.shared = nn.ModuleList([Glu(width, hidden * config.num_shared_experts)])
         self.experts = nn.ModuleList(Glu(width, hidden) for _ in range(config.num_experts))
 
@@ -209,7 +220,8 @@ class Thinker(nn.Module):
 
     def __init__(self, config: ThinkerConfig) -> None:
         super().__init__()
-        self.config, self.word_embeddings = config, nn.Embedding(config.vocab_size, config.hidden_size)
+        self.config = config
+        self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         # Not a list, whose members would be the blocks.
         self.layers = nn.ModuleDict()
         for number in range(config.num_hidden_layers):
@@ -236,5 +248,6 @@ class Thinker(nn.Module):
         # What follows the last layer is the next pass.
         for layer, following in zip(layers, layers[1:] + layers[:1], strict=True):
             layer(states, ropes, following.attention[0], ctx)
-        weight, eps = self.norm.weight, self.config.rms_norm_eps
+        weight = self.norm.weight
+        eps = self.config.rms_norm_eps
         return [ops.norm_modulate(x[None, -QUERIES:], weight=weight, eps=eps, rms=True)[0] for x in states]

@@ -13,8 +13,11 @@ def matrix_scale(largest: Tensor) -> Tensor:
 
 def quantize(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Two codes a byte, and the groups' scales as bytes. A group's largest maps to 6, or to 4 if that errs less."""
-    groups, magnitudes = x.float().unflatten(-1, (-1, GROUP)), x.new_tensor(_MAGNITUDES, dtype=torch.float32)
-    sizes, midpoints, tried = groups.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, []
+    groups = x.float().unflatten(-1, (-1, GROUP))
+    magnitudes = x.new_tensor(_MAGNITUDES, dtype=torch.float32)
+    sizes = groups.abs()
+    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
+    tried = []
     for top in (6, 4):
         group_scale = (sizes.amax(-1, keepdim=True) / (top * scale)).nan_to_num().to(torch.float8_e4m3fn)
         step = group_scale.float() * scale

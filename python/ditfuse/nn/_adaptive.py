@@ -34,12 +34,11 @@ class AdaLayerNorm(nn.Module):
         chunk_dim: int = 0,
     ) -> None:
         super().__init__()
-        self.chunk_dim, width = chunk_dim, output_dim // 2 if output_dim else embedding_dim
+        self.chunk_dim = chunk_dim
+        width = output_dim // 2 if output_dim else embedding_dim
         self.emb = None if num_embeddings is None else nn.Embedding(num_embeddings, embedding_dim)
-        self.linear, self.norm = (
-            nn.Linear(embedding_dim, 2 * width),
-            LayerNorm(width, norm_eps, norm_elementwise_affine),
-        )
+        self.linear = nn.Linear(embedding_dim, 2 * width)
+        self.norm = LayerNorm(width, norm_eps, norm_elementwise_affine)
 
     def forward(self, x: Tensor, timestep: Tensor | None = None, temb: Tensor | None = None) -> Tensor:
         halves = _tables(self.linear, temb if self.emb is None else self.emb(timestep), 2, "temb")

@@ -68,14 +68,18 @@ class Attention(nn.Module):
             raise InputError(
                 "added_kv_proj_dim means joint attention: it needs context_pre_only, and a per-head qk_norm"
             )
-        inner, source = out_dim or heads * dim_head, cross_attention_dim or query_dim
+        inner = out_dim or heads * dim_head
+        source = cross_attention_dim or query_dim
         kv_inner = inner if kv_heads is None else kv_heads * dim_head
         if inner % kv_inner or inner % dim_head:
             raise InputError(
                 f"{inner} channels do not make heads of {dim_head} that {kv_heads or heads} key heads divide"
             )
-        self.heads, self.dim_head, self.scale = inner // dim_head, dim_head, dim_head**-0.5 if scale_qk else 1.0
-        self.is_causal, self.residual_connection = is_causal, residual_connection
+        self.heads = inner // dim_head
+        self.dim_head = dim_head
+        self.scale = dim_head**-0.5 if scale_qk else 1.0
+        self.is_causal = is_causal
+        self.residual_connection = residual_connection
         self.rescale_output_factor = rescale_output_factor
 
         def head_norm(width: int, affine: bool = elementwise_affine) -> nn.Module | None:
@@ -85,10 +89,12 @@ class Attention(nn.Module):
             return kind(width, eps) if "across" in qk_norm else kind(dim_head, eps, affine and "fp32" not in qk_norm)
 
         self.group_norm = None if norm_num_groups is None else nn.GroupNorm(norm_num_groups, query_dim, eps)
-        self.norm_q, self.norm_k = head_norm(inner), head_norm(kv_inner)
+        self.norm_q = head_norm(inner)
+        self.norm_k = head_norm(kv_inner)
         self.norm_cross = LayerNorm(source) if cross_attention_norm else None
         self.to_q = nn.Linear(query_dim, inner, bias)
-        self.to_k, self.to_v = nn.Linear(source, kv_inner, bias), nn.Linear(source, kv_inner, bias)
+        self.to_k = nn.Linear(source, kv_inner, bias)
+        self.to_v = nn.Linear(source, kv_inner, bias)
         self.to_out = None
         if not pre_only:
             self.to_out = nn.Sequential(nn.Linear(inner, out_dim or query_dim, out_bias), nn.Dropout(dropout))
@@ -99,7 +105,8 @@ class Attention(nn.Module):
             self.to_add_out = None if context_pre_only else nn.Linear(inner, out_context_dim or query_dim, out_bias)
             # In diffusers these two have weights whenever they are RMSNorms.
             affine = elementwise_affine or qk_norm == "rms_norm"
-            self.norm_added_q, self.norm_added_k = head_norm(inner, affine), head_norm(kv_inner, affine)
+            self.norm_added_q = head_norm(inner, affine)
+            self.norm_added_k = head_norm(kv_inner, affine)
 
     def forward(
         self,
@@ -113,7 +120,9 @@ class Attention(nn.Module):
         The mask is bool or additive: [B, S_kv], [B, S|1, S_kv] or [B, H|1, S|1, S_kv]. `rotation` is (cos, sin) from
         `RotaryEmbedding`.
         """
-        x, text, mask = hidden_states, encoder_hidden_states, attention_mask
+        x = hidden_states
+        text = encoder_hidden_states
+        mask = attention_mask
         if x.ndim not in (3, 4) or (self.joint and text is None):
             raise InputError(
                 "hidden_states must be [B, S, C] or [B, C, H, W], and joint attention needs the encoder's too"

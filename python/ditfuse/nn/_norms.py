@@ -17,7 +17,9 @@ def normalize(
     """What a LayerNorm or anyone's RMSNorm computes over the last axes of x, which must be `shape`."""
     if x.shape[x.ndim - len(shape) :] != shape:
         raise InputError(f"the input has shape {list(x.shape)}; it must end in {list(shape)}")
-    weight, bias, rows = norm.weight, getattr(norm, "bias", None), x
+    weight = norm.weight
+    bias = getattr(norm, "bias", None)
+    rows = x
     if x.ndim != 3 or len(shape) != 1:
         lead = x.shape[: x.ndim - len(shape)]
         rows = x.reshape(math.prod(lead[:1]), math.prod(lead[1:]), math.prod(shape))

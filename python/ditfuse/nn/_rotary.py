@@ -19,7 +19,8 @@ class RotaryEmbedding(nn.Module):
     def __init__(self, axes_dim: int | Sequence[int], theta: float = 10000.0) -> None:
         super().__init__()
         self.has_axes = not isinstance(axes_dim, int)
-        self.axes_dim, self.theta = (axes_dim,) if isinstance(axes_dim, int) else tuple(axes_dim), theta
+        self.axes_dim = (axes_dim,) if isinstance(axes_dim, int) else tuple(axes_dim)
+        self.theta = theta
         if not self.axes_dim or any(width < 0 or width % 2 for width in self.axes_dim):
             raise InputError(f"axes_dim is {axes_dim}; channels turn in pairs, so each count must be even")
         if not isinstance(theta, (int, float)) or not theta > 0:

@@ -56,7 +56,8 @@ def scaled_dot_product_attention(
     if autocast:
         query, key, value = (t.to(dtype) for t in (query, key, value))
     if is_causal:  # No query sees the later keys, and without them the two rules for the diagonal agree.
-        key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
+        key = key[:, :, : query.shape[2]]
+        value = value[:, :, : query.shape[2]]
     q, k, v, out = (t.transpose(1, 2) for t in (query, key, value, torch.empty_like(query)))
     result = ops.attention(q, k, v, scale=scale, causal=is_causal, key_bias=bias, out=out, spare=True)
     # Callers view the result, and so count on its being laid out as the query is.
@@ -80,7 +81,8 @@ def flash_attn_func(
 
     `return_attn_probs` gives (output, log-sum-exp, None). A window or ALiBi costs a mask of [S, S_kv].
     """
-    (left, right), gradient = window_size, _needs_gradient(q, k, v)
+    left, right = window_size
+    gradient = _needs_gradient(q, k, v)
     special = bool(dropout_p) or left >= 0 or right >= 0 or alibi_slopes is not None
     if softcap:
         raise InputError(f"softcap is {softcap}; ditfuse has no kernel that caps logits, so it must be 0")
@@ -95,7 +97,9 @@ def flash_attn_func(
     if not special and not gradient:
         return ops.attention(q, k, v, scale=softmax_scale, causal=causal)
 
-    mask, (queries, keys), right = None, (q.shape[1], k.shape[1]), 0 if causal else right
+    mask = None
+    queries, keys = (q.shape[1], k.shape[1])
+    right = 0 if causal else right
     square_causal = causal and queries == keys and left < 0 and alibi_slopes is None
     if not square_causal and (left >= 0 or right >= 0 or alibi_slopes is not None):
         ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]

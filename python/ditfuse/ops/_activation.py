@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._arguments import check_input, check_tensor, shape_error, widened
+from ._arguments import check_input, check_tensor, shape_error, upcast
+from ._dispatch import Op, Results
 from ._fp8 import FP8, Fp8
 from ._gpu import gpu_backends
 from ._native import cpu_backend
-from ._op import Op, Results
-from ._trial import Sampler
+from ._self_check import RandomInputs
 from ._triton import triton_backends
 
 
@@ -66,7 +66,7 @@ def _check(x: Tensor, bias: Tensor | None) -> None:
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return widened(x) if bias is None else widened(x) + bias
+    return upcast(x) if bias is None else upcast(x) + bias
 
 
 class ActivationOp(Op):
@@ -92,9 +92,11 @@ class ActivationOp(Op):
     def variant(self, call: ActivationCall) -> tuple:
         return (call.x.shape[2],) if call.out_scales is None else (call.x.shape[2], "to-fp8")
 
-    def sample(self, call: ActivationCall, draw: Sampler) -> ActivationCall:
+    def sample(self, call: ActivationCall, draw: RandomInputs) -> ActivationCall:
         rows = 2, 3
-        x, values, out = draw(call.x, *rows), draw(call.values, *rows), draw(call.out, *rows)
+        x = draw(call.x, *rows)
+        values = draw(call.values, *rows)
+        out = draw(call.out, *rows)
         return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out, draw(call.out_scales, *rows))
 
 

@@ -61,6 +61,6 @@ def split_out(out: Any) -> tuple[Any, Any]:
     return out[0], out[1]
 
 
-def widened(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """In the precision that the references compute in."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()

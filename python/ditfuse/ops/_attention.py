@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, widened
+from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, upcast
 from ._backends import ATTENTION_BACKENDS
+from ._dispatch import Op, Results
 from ._gpu import gpu_backends
 from ._libraries import LIBRARIES
-from ._masks import AttentionCall, logit_bias, query_slices
+from ._masks import AttentionCall, logit_bias, query_slices, valid_keys_values
 from ._native import cpu_backend, cpu_module, instruction_set
-from ._op import Op, Results
+from ._self_check import RandomInputs
 from ._torch_attention import TORCH_BACKENDS
-from ._trial import Sampler
 from ._triton import triton_backends
 
 
@@ -62,7 +62,8 @@ def _check_block_mask(mask: Tensor, size: int, q: Tensor, keys: int) -> None:
     if size < 1:
         raise InputError(f"block_size is {size}; it must be 1 or more")
     batch, queries, heads, _ = q.shape
-    rows, columns = (queries + size - 1) // size, (keys + size - 1) // size
+    rows = (queries + size - 1) // size
+    columns = (keys + size - 1) // size
     if mask.shape[2:] != (rows, columns) or mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads):
         raise shape_error("block_mask", mask, f"[{batch} or 1, {heads} or 1, {rows}, {columns}] for blocks of {size}")
 
@@ -85,14 +86,15 @@ class AttentionOp(Op):
     call_type = AttentionCall
     outputs: ClassVar = {"out": ("q",), "lse": ()}
     backend_names = ATTENTION_BACKENDS
-    trial_tolerance = 1.0
+    self_check_tolerance = 1.0
 
     def checked(self, call: AttentionCall) -> tuple[AttentionCall, Results]:
         q, k, v, kv_lens, key_bias, block_mask = call[:6]
         check_input("q", q, "BSHD")
         check_keys("k", k, q)
         check_keys("v", v, q)
-        (batch, queries, heads, width), (keys, kv_heads) = q.shape, k.shape[1:3]
+        batch, queries, heads, width = q.shape
+        keys, kv_heads = k.shape[1:3]
         if v.shape != k.shape:
             raise shape_error("v", v, f"{list(k.shape)}, like k")
         if kv_heads == 0 or heads % kv_heads:
@@ -113,13 +115,10 @@ class AttentionOp(Op):
         return call, ((q.shape, q.dtype), lse)
 
     def reference(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        (batch, queries, heads, _), (keys, kv_heads) = call.q.shape, call.k.shape[1:3]
-        q, k, v = widened(call.q), widened(call.k), widened(call.v)
-        if call.kv_lens is not None:
-            # Unused cache slots may hold anything, and 0 * NaN is NaN.
-            unused = (torch.arange(keys, device=q.device) >= call.kv_lens[:, None])[..., None, None]
-            k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
-        q, k, v = q.transpose(1, 2), *(t.transpose(1, 2).repeat_interleave(heads // kv_heads, 1) for t in (k, v))
+        batch, queries, heads, _ = call.q.shape
+        keys, kv_heads = call.k.shape[1:3]
+        q = upcast(call.q).transpose(1, 2)
+        k, v = (upcast(t).transpose(1, 2).repeat_interleave(heads // kv_heads, 1) for t in valid_keys_values(call))
         with torch.autocast(q.device.type, enabled=False):
             parts = [
                 _attend(q[:, :, rows], k, v, call.scale, logit_bias(call, rows, q.dtype))
@@ -142,9 +141,12 @@ class AttentionOp(Op):
     def sample_kind(self, call: AttentionCall) -> tuple[bool, bool]:
         return call.causal and call.q.shape[1] == call.k.shape[1], call.k.shape[2] == call.q.shape[2]
 
-    def sample(self, call: AttentionCall, draw: Sampler) -> AttentionCall:
+    def sample(self, call: AttentionCall, draw: RandomInputs) -> AttentionCall:
         # Every wave of one tile of queries has work, a second tile is ragged, and a ring of stages goes round.
-        batch, keys, heads, size = 2, 293, 2, call.block_size
+        batch = 2
+        keys = 293
+        heads = 2
+        size = call.block_size
         queries = keys if self.sample_kind(call)[0] else 141
         kv_heads = heads if call.k.shape[2] == call.q.shape[2] else 1
         kv_lens = draw(call.kv_lens, batch)

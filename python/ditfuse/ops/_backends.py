@@ -31,7 +31,7 @@ class Backend(NamedTuple):
     # Why it cannot take this call, or None.
     refusal: Callable[[Call], str | None]
     # Whether each variant is compared with the reference before its first use. On a GPU, all are.
-    needs_trial: bool = False
+    needs_self_check: bool = False
     # Whether automatic mode leaves it until last for this call, because the others are faster.
     outpaced: Callable[[Call], bool] = lambda call: False
     # For a library, which allocates its own results: what `run` calls before it copies them into the outputs.

@@ -34,7 +34,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     """torch.empty, from reused memory where that is on."""
     if device.type != "cpu" or torch.compiler.is_compiling():
         return torch.empty(shape, dtype=dtype, device=device)
-    idle, nbytes = _idle.get(), math.prod(shape) * dtype.itemsize
+    idle = _idle.get()
+    nbytes = math.prod(shape) * dtype.itemsize
     if idle is None or nbytes < SMALLEST:
         return torch.empty(shape, dtype=dtype, device=device)
     fitting = [(len(block), i) for i, block in enumerate(idle) if nbytes <= len(block) - _ALIGNMENT <= 2 * nbytes]

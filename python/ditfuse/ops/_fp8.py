@@ -12,7 +12,8 @@ from ..errors import DitfuseWarning, first_line, is_out_of_memory
 from . import _buffers, _cards
 
 FP8 = torch.float8_e4m3fn
-_LARGEST, _SMALLEST_SCALE = 448.0, 1e-30
+_LARGEST = 448.0
+_SMALLEST_SCALE = 1e-30
 
 
 class Fp8(NamedTuple):
@@ -34,7 +35,8 @@ class Fp8(NamedTuple):
             wide = x[rows].float()
             largest = wide.abs().amax(-1, keepdim=True) if x.shape[-1] else wide.sum(-1, keepdim=True)
             scales = (largest / _LARGEST).clamp(min=_SMALLEST_SCALE).nan_to_num(math.nan, math.nan)
-            result.values[rows], result.scales[rows] = (wide / scales).to(FP8), scales
+            result.values[rows] = (wide / scales).to(FP8)
+            result.scales[rows] = scales
         return result
 
     def widened(self) -> Tensor:
@@ -42,12 +44,14 @@ class Fp8(NamedTuple):
             return (self.values.float() * self.scales).to(self.dtype)
         result = _buffers.empty(self.values.shape, self.dtype, self.values.device)
         for rows in _pieces(self.values):
-            values, scales = self.values[rows], self.scales[rows]
+            values = self.values[rows]
+            scales = self.scales[rows]
             if values.is_cpu:
                 # torch converts fp8 an element at a time here. Moved to these places, its bits are an fp16 of 1/256
                 # the value, subnormals too. NaN is not, but a row that has one has NaN for its scale.
                 bits = values.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
-                values, scales = bits.view(torch.float16), scales * 256
+                values = bits.view(torch.float16)
+                scales = scales * 256
             result[rows] = values.float().mul_(scales)
         return result
 
@@ -63,7 +67,8 @@ def _scaled_mm_works(device: torch.device) -> bool:
     """Some builds of torch, those for Windows among them, have none with a scale for each row."""
     rows = Fp8.of(torch.arange(1.0, 33 * 32 + 1, dtype=torch.float32, device="cpu").view(33, 32).sin())
     wanted = rows.widened() @ rows.widened()[:16].T
-    values, scales = rows.values.to(device), rows.scales.to(device)
+    values = rows.values.to(device)
+    scales = rows.scales.to(device)
     try:
         made = torch._scaled_mm(values, values[:16].T, scales, scales[:16].T, out_dtype=torch.bfloat16).cpu()
     except RuntimeError as error:

@@ -15,7 +15,7 @@ import torch
 
 from ..errors import DitfuseWarning, first_line
 from ._backends import Backend, Call, dtype_refusal
-from ._layout import rows_aligned
+from ._layout import UNALIGNED, rows_aligned
 from ._native import Compiled, build_info
 
 # The first grid axis holds 2^31 - 1 blocks on NVIDIA, and 2^32 - 1 threads on AMD, where a block has up to 512.
@@ -85,7 +85,7 @@ def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
         return "its longest sequence is 2^29 tokens"
     # A tensor with strided channels is copied first, and the copy is aligned.
     if not all(t is None or rows_aligned(t) or t.stride(3) != 1 for t in (call.q, call.k, call.v, call.out)):
-        return "it needs rows that start on 16-byte boundaries"
+        return UNALIGNED
     return None
 
 
@@ -123,7 +123,8 @@ def _backend(kernel: str, platform: str, variant: int) -> Backend:
         )
 
     def bind(device: torch.device) -> Callable[[tuple], None]:
-        index, on_gpu = device.index or 0, device.type == "cuda"
+        index = device.index or 0
+        on_gpu = device.type == "cuda"
 
         def launch(fields: tuple) -> None:
             kernels = kernels_for(device)
@@ -136,7 +137,7 @@ def _backend(kernel: str, platform: str, variant: int) -> Backend:
 
         return launch
 
-    return Backend(Compiled(bind), refusal, needs_trial=True)
+    return Backend(Compiled(bind), refusal, needs_self_check=True)
 
 
 def _with_variants(name: str, kernel: str, platform: str) -> dict[str, Backend]:

@@ -40,7 +40,8 @@ def overlap_range(a: Tensor, b: Tensor) -> tuple[int, int]:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no byte is shared."""
-    (low, high), distance = overlap_range(a, b), b.data_ptr() - a.data_ptr()
+    low, high = overlap_range(a, b)
+    distance = b.data_ptr() - a.data_ptr()
     if 0 in a.shape or 0 in b.shape or not low < distance < high:
         return False
     return _interleaved_may_overlap(_layout(a), _layout(b), distance)
@@ -60,7 +61,9 @@ def _has_dense_rows(layout: Layout) -> bool:
 
 def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict[str, Tensor]]:
     """The call with stand-ins for just those tensors that a kernel cannot take, and the outputs to copy back."""
-    inputs, copies, staged = [], {}, {}
+    inputs = []
+    copies = {}
+    staged = {}
     for name, tensor in zip(call._fields, call, strict=True):
         if name not in outputs and isinstance(tensor, Tensor):
             if _has_dense_rows(layout := _layout(tensor)):
@@ -71,8 +74,10 @@ def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict
     for name, in_place_inputs in outputs.items():
         if (out := getattr(call, name)) is None:
             continue
-        layout, address = _layout(out), out.data_ptr()
-        usable, end = _has_dense_rows(layout), address + _extent(layout)
+        layout = _layout(out)
+        address = out.data_ptr()
+        usable = _has_dense_rows(layout)
+        end = address + _extent(layout)
         for other, other_layout, other_address, other_end in inputs:
             if usable and address < other_end and other_address < end:
                 in_place = other in in_place_inputs and (address, layout) == (other_address, other_layout)
@@ -85,6 +90,9 @@ def conform(call: Call, outputs: dict[str, tuple[str, ...]]) -> tuple[Call, dict
 def finished(make: Make, contiguous: bool) -> Make:
     """A library lays its results out as it likes, which is mostly as its inputs are."""
     return (lambda call: [None if t is None else t.contiguous() for t in make(call)]) if contiguous else make
+
+
+UNALIGNED = "it needs rows that start on 16-byte boundaries"
 
 
 def rows_aligned(tensor: Tensor) -> bool:

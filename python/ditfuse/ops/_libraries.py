@@ -13,9 +13,10 @@ from ..errors import first_line
 from . import _cards
 from ._backends import Backend, making
 from ._cards import Card
-from ._layout import rows_aligned
+from ._layout import UNALIGNED, rows_aligned
 from ._masks import AttentionCall
-from ._torch_attention import UNALIGNED
+
+_SAGE_2_CAPABILITIES = (80, 86, 89, 90, 120, 121)
 
 
 @functools.cache
@@ -103,14 +104,8 @@ def _sage_refusal(call: AttentionCall) -> str | None:
     card = _cards.card_of(call.q.device)
     assert card is not None
     # Version 1 is all Triton, and runs on any card. Version 2 has this function, and kernels for some.
-    if callable(_find("sageattention", "sageattn_qk_int8_pv_fp16_cuda")) and card.capability not in (
-        80,
-        86,
-        89,
-        90,
-        120,
-        121,
-    ):
+    is_version_2 = callable(_find("sageattention", "sageattn_qk_int8_pv_fp16_cuda"))
+    if is_version_2 and card.capability not in _SAGE_2_CAPABILITIES:
         return f"SageAttention 2 has no kernel for {card.architecture}"
     if call.return_lse:
         return "it takes no return_lse"

@@ -138,7 +138,8 @@ def _fp8_product(x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
         raise InputError(f"x has {x.values.shape[-1]} channels, and the weight takes {weight.values.shape[1]}")
     if not x.values.numel():
         return x.scales.new_empty(shape, dtype=weight.dtype)
-    rows, scales = x.values.flatten(0, -2), x.scales.flatten(0, -2)
+    rows = x.values.flatten(0, -2)
+    scales = x.scales.flatten(0, -2)
     return torch._scaled_mm(rows, weight.values.T, scales, weight.scales.T, bias, out_dtype=weight.dtype).view(shape)
 
 

@@ -34,8 +34,10 @@ def logit_bias(call: AttentionCall, rows: slice, dtype: torch.dtype) -> Tensor |
     """What to add to the scaled logits of these queries: [B|1, H|1, rows|1, S_kv], -inf where hidden."""
     if call.kv_lens is None and call.key_bias is None and call.block_mask is None and not call.causal:
         return None
-    device, length = call.q.device, call.k.shape[1]
-    keys, queries = torch.arange(length, device=device), torch.arange(rows.start, rows.stop, device=device)[:, None]
+    device = call.q.device
+    length = call.k.shape[1]
+    keys = torch.arange(length, device=device)
+    queries = torch.arange(rows.start, rows.stop, device=device)[:, None]
     valid_keys = length if call.kv_lens is None else call.kv_lens.view(-1, 1, 1, 1).clamp(0, length)
     visible = keys < valid_keys
     if call.causal:
@@ -44,3 +46,11 @@ def logit_bias(call: AttentionCall, rows: slice, dtype: torch.dtype) -> Tensor |
         visible = visible & call.block_mask[:, :, queries // call.block_size, keys // call.block_size]
     bias = torch.zeros(1, length, device=device) if call.key_bias is None else call.key_bias
     return torch.where(visible, bias.to(dtype)[:, None, None], -math.inf)
+
+
+def valid_keys_values(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    """k and v with zeros past kv_lens: unused cache slots may hold anything, and 0 * NaN is NaN."""
+    if call.kv_lens is None:
+        return call.k, call.v
+    unused = (torch.arange(call.k.shape[1], device=call.k.device) >= call.kv_lens[:, None])[..., None, None]
+    return call.k.masked_fill(unused, 0), call.v.masked_fill(unused, 0)

@@ -68,7 +68,7 @@ def as_fields(call: Call) -> tuple:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A `Backend.run` that ends in a compiled module, which a plan can then call directly."""
+    """A `Backend.run` that ends in a compiled module, which the launch cache can then call directly."""
 
     # For a device, the function that takes a call `as_fields`.
     bind: Callable[[torch.device], Callable[[tuple], None]]
@@ -89,7 +89,8 @@ def cpu_backend(kernel: str) -> Backend:
     def bind(device: torch.device) -> Callable[[tuple], None]:
         module = cpu_module()
         assert not isinstance(module, str)
-        function, position = getattr(module, kernel), module.instruction_sets.index(instruction_set(module))
+        function = getattr(module, kernel)
+        position = module.instruction_sets.index(instruction_set(module))
         # OpenMP's own thread count follows torch's only on the thread that set it.
         return lambda fields: function(fields, position, torch.get_num_threads())
 

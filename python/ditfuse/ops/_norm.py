@@ -14,13 +14,13 @@ from ._arguments import (
     check_tensor,
     shape_error,
     split_out,
-    widened,
+    upcast,
 )
+from ._dispatch import Op, Results
 from ._fp8 import FP8, Fp8
 from ._gpu import gpu_backends
 from ._native import cpu_backend
-from ._op import Op, Results
-from ._trial import Sampler
+from ._self_check import RandomInputs
 from ._triton import triton_backends
 
 
@@ -119,7 +119,8 @@ class NormCall(NamedTuple):
 
 def _checked(call: NormCall) -> NormCall:
     """The call with every table as [B|1, G, C] and the index as [B|1, S]."""
-    x, index = call.x, call.row_index
+    x = call.x
+    index = call.row_index
     check_input("x", x, "BSC")
     check_eps(call.eps)
     batch, tokens, width = x.shape
@@ -161,7 +162,7 @@ def _checked_table(name: str, given: Tensor | None, x: Tensor, index: Tensor | N
 
 def _per_token(table: Tensor, call: NormCall) -> Tensor:
     batch, tokens, _ = call.x.shape
-    table, rows = widened(table), table.shape[1]
+    table, rows = upcast(table), table.shape[1]
     if rows == 1:
         return table
     if call.row_index is None:
@@ -188,11 +189,12 @@ class NormOp(Op):
         return call, ((x.shape, x.dtype) if call.normed else None, stored, None)
 
     def reference(self, call: NormCall) -> tuple[Tensor | None, ...]:
-        y, stored = widened(call.x), None
+        y = upcast(call.x)
+        stored = None
         if call.residual is not None:
-            y = widened(call.residual) + (y if call.gate is None else y * _per_token(call.gate, call))
+            y = upcast(call.residual) + (y if call.gate is None else y * _per_token(call.gate, call))
             stored = y.to(call.residual.dtype).contiguous()
-            y = widened(stored)
+            y = upcast(stored)
         if not call.normed:
             return None, stored, None
         if call.normalize and call.rms:
@@ -230,15 +232,19 @@ class NormOp(Op):
     def sample_kind(self, call: NormCall) -> tuple:
         return tuple(table is not None and table.shape[1] > 1 for table in (call.gate, call.scale, call.shift))
 
-    def sample(self, call: NormCall, draw: Sampler) -> NormCall:
-        batch, tokens, rows = 2, 6, 3
+    def sample(self, call: NormCall, draw: RandomInputs) -> NormCall:
+        batch = 2
+        tokens = 6
+        rows = 3
         x = draw(call.x, batch, tokens)
         residual, *outs = (
             draw(t, batch, tokens) for t in (call.residual, call.out, call.residual_out, call.out_scales)
         )
         tables = zip((call.gate, call.scale, call.shift), self.sample_kind(call), strict=True)
         gate, scale, shift = (draw(table, batch, rows if several else 1) for table, several in tables)
-        weight, bias, index = draw(call.weight), draw(call.bias), draw(call.row_index, batch, tokens, below=rows)
+        weight = draw(call.weight)
+        bias = draw(call.bias)
+        index = draw(call.row_index, batch, tokens, below=rows)
         return NormCall._make((x, residual, gate, scale, shift, weight, bias, index, *outs, 1e-2, *call[12:]))
 
 

@@ -15,12 +15,12 @@ from ._arguments import (
     check_tensor,
     shape_error,
     split_out,
-    widened,
+    upcast,
 )
+from ._dispatch import Op, Results
 from ._gpu import gpu_backends
 from ._native import cpu_backend
-from ._op import Op, Results
-from ._trial import Sampler
+from ._self_check import RandomInputs
 from ._triton import triton_backends
 
 
@@ -108,17 +108,20 @@ def _checked_angles(cos: Tensor | None, sin: Tensor | None, x: Tensor) -> tuple[
         raise shape_error("cos", cos, f"[{tokens}, R/2] or [{batch}, {tokens}, R/2], with R/2 at most {width // 2}")
     if sin.shape != cos.shape:
         raise shape_error("sin", sin, f"{list(cos.shape)}, like cos")
-    return (widened(cos), widened(sin)) if cos.ndim == 3 else (widened(cos)[None], widened(sin)[None])
+    return (upcast(cos), upcast(sin)) if cos.ndim == 3 else (upcast(cos)[None], upcast(sin)[None])
 
 
 def _norm_and_rotate(x: Tensor, weight: Tensor | None, call: RopeCall) -> Tensor:
-    y = widened(x)
+    y = upcast(x)
     if weight is not None:
         y = y if weight.shape[0] == x.shape[3] else y.flatten(2)
         y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + call.eps) * weight).reshape(x.shape)
     if call.cos is not None and call.sin is not None:
-        cos, sin, pairs = call.cos[:, :, None], call.sin[:, :, None], call.cos.shape[2]
-        turning, resting = y[..., : 2 * pairs], y[..., 2 * pairs :]
+        cos = call.cos[:, :, None]
+        sin = call.sin[:, :, None]
+        pairs = call.cos.shape[2]
+        turning = y[..., : 2 * pairs]
+        resting = y[..., 2 * pairs :]
         a, b = (turning[..., 0::2], turning[..., 1::2]) if call.interleaved else turning.tensor_split(2, -1)
         turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1 if call.interleaved else -2)
         y = torch.cat((turned.flatten(-2), resting), -1)
@@ -135,7 +138,10 @@ class RopeOp(Op):
     outputs: ClassVar = {"q_out": ("q",), "k_out": ("k",)}
 
     def checked(self, call: RopeCall) -> tuple[RopeCall, Results]:
-        q, k, cos, sin = call.q, call.k, call.cos, call.sin
+        q = call.q
+        k = call.k
+        cos = call.cos
+        sin = call.sin
         check_input("x" if k is None else "q", q, "BSHD")
         check_eps(call.eps)
         _check_weight("q_weight", call.q_weight, q)
@@ -159,10 +165,12 @@ class RopeOp(Op):
         shapes += [weight.shape for weight in (call.q_weight, call.k_weight) if weight is not None]
         return *("x".join(map(str, shape)) for shape in shapes), "pairs" if call.interleaved else "halves"
 
-    def sample(self, call: RopeCall, draw: Sampler) -> RopeCall:
-        batch, tokens = 2, 3
+    def sample(self, call: RopeCall, draw: RandomInputs) -> RopeCall:
+        batch = 2
+        tokens = 3
         k, cos, sin, q_out, k_out = (draw(t, batch, tokens) for t in (call.k, *call[4:8]))
-        q, weights = draw(call.q, batch, tokens), (draw(call.q_weight), draw(call.k_weight))
+        q = draw(call.q, batch, tokens)
+        weights = (draw(call.q_weight), draw(call.k_weight))
         return RopeCall(q, k, *weights, cos, sin, q_out, k_out, 1e-2, call.interleaved)
 
 

@@ -166,7 +166,8 @@ def tables_for(device: torch.device) -> tuple[Table, ...]:
         return (_in_use[device],)
     if device.type != "cpu" and not _cards.card_of(device):
         return ()
-    stored, shipped = _files(cache_folder(), device), _files(SHIPPED, device)
+    stored = _files(cache_folder(), device)
+    shipped = _files(SHIPPED, device)
     if not stored and not shipped:
         return ()
     own = own_table(device)
@@ -188,7 +189,7 @@ def cost_of(device: torch.device, form: str, lengths: Sequence[int]) -> Measurem
 
 
 def forget() -> None:
-    """The files are read again. A call that an op has planned keeps its backend until `Op.forget_plans`."""
+    """The files are read again. A call that an op has cached keeps its backend until `Op.forget_launches`."""
     tables_for.cache_clear()
     race_for.cache_clear()
 

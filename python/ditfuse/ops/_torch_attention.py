@@ -14,12 +14,11 @@ from torch import Tensor
 from . import _cards
 from ._backends import Backend, making
 from ._cpu_sdpa import run_cpu_sdpa
-from ._layout import rows_aligned
-from ._masks import AttentionCall, logit_bias, query_slices
+from ._layout import UNALIGNED, rows_aligned
+from ._masks import AttentionCall, logit_bias, query_slices, valid_keys_values
 
 # Before this, cuDNN's attention is wrong at some lengths that 128 does not divide.
 OLDEST_CUDNN = 91501
-UNALIGNED = "it needs rows that start on 16-byte boundaries"
 # What torch itself gives cuDNN in place of -inf.
 _HIDDEN = -65504.0
 
@@ -108,12 +107,11 @@ def _efficient_dtype(call: AttentionCall) -> torch.dtype | None:
 
 
 def _efficient(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-    (batch, queries, heads, _), (keys, kv_heads), dtype = call.q.shape, call.k.shape[1:3], _efficient_dtype(call)
+    batch, queries, heads, _ = call.q.shape
+    keys, kv_heads = call.k.shape[1:3]
+    dtype = _efficient_dtype(call)
     assert dtype is not None
-    q, k, v = (t.to(dtype) for t in _heads_first(call))
-    if call.kv_lens is not None:  # Unused cache slots may hold anything, and 0 * NaN is NaN.
-        unused = (torch.arange(keys, device=q.device) >= call.kv_lens[:, None])[:, None, :, None]
-        k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
+    q, k, v = (t.transpose(1, 2).to(dtype) for t in (call.q, *valid_keys_values(call)))
     if kv_heads != heads:
         k, v = (t.repeat_interleave(heads // kv_heads, 1) for t in (k, v))
     causal = call.causal and _is_dense(call)

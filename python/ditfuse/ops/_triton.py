@@ -73,7 +73,7 @@ def _backend(kernel: str, variant: str | None) -> Backend:
 
         return quickly
 
-    backend = Backend(run, refusal, needs_trial=True, repeater=repeater)
+    backend = Backend(run, refusal, needs_self_check=True, repeater=repeater)
     return backend._replace(outpaced=_lacks_tensor_cores) if kernel == "attention" else backend
 
 

@@ -78,7 +78,8 @@ def byte_count(value: Any) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b)?|(b))?", str(value).strip().lower())
     if not found or isinstance(value, bool) or not 0 < float(found[1]) < 2**63:
         raise ValueError("an amount such as 12GB or 500MiB")
-    amount, unit = float(found[1]), found[2] or ("g" if float(found[1]) <= 4096 and not found[4] else " ")
+    amount = float(found[1])
+    unit = found[2] or ("g" if float(found[1]) <= 4096 and not found[4] else " ")
     return max(int(amount * (1000 if found[3] == "b" else 1024) ** " kmgt".index(unit)), 1)
 
 

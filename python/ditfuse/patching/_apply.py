@@ -94,7 +94,8 @@ class _Patcher:
 
     def _install(self, module: nn.Module, recipes: tuple[Recipe, ...], home: Any) -> FusedForward | str:
         """With the first recipe that passes its trial, or else why there is none."""
-        faults, like = [], likeness(module)
+        faults = []
+        like = likeness(module)
         for recipe in [r for r in recipes if takes_same_arguments(module, r)] or recipes:
             if reason := recipe.unless(module):
                 return reason

@@ -90,12 +90,11 @@ def two_streams(
     attn: Any, layers: tuple[tuple, tuple], text: Tensor, image: Tensor, head: int, rotations: tuple[Rotation, Rotation]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v of the text's tokens and then the image's. Each part is normed and rotated into its place."""
-    split, length = text.shape[1], text.shape[1] + image.shape[1]
+    split = text.shape[1]
+    length = text.shape[1] + image.shape[1]
     norms = (attn.norm_added_q, attn.norm_added_k), (attn.norm_q, attn.norm_k)
-    (image_q, image_k, image_v), (text_q, text_k, text_v) = (
-        project(layers[1], image, head),
-        project(layers[0], text, head),
-    )
+    image_q, image_k, image_v = project(layers[1], image, head)
+    text_q, text_k, text_v = project(layers[0], text, head)
     v = torch.cat((text_v, image_v), 1)
     del text_v, image_v
     q, k = (part.new_empty(part.shape[0], length, *part.shape[2:]) for part in (image_q, image_k))

@@ -32,7 +32,9 @@ def attention(
     image_rotary_emb: Any = None,
     **kwargs: Any,
 ) -> Any:
-    x, text, fused = hidden_states, encoder_hidden_states, attn.fused_projections
+    x = hidden_states
+    text = encoder_hidden_states
+    fused = attn.fused_projections
     split = 0 if text is None else text.shape[1]
     rotation: Any = rotation_of(attn, image_rotary_emb, split + x.shape[1], x.device)
     if kwargs or rotation is None or (text is None) != (attn.added_kv_proj_dim is None):
@@ -52,9 +54,11 @@ def attention(
 
 
 def attention_samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
-    sample, tokens = {"hidden_states": draw(BATCH, TOKENS, attn.query_dim)}, TOKENS
+    sample = {"hidden_states": draw(BATCH, TOKENS, attn.query_dim)}
+    tokens = TOKENS
     if getattr(attn, "added_kv_proj_dim", None) is not None:
-        sample["encoder_hidden_states"], tokens = draw(BATCH, TEXT_TOKENS, attn.added_kv_proj_dim), TOKENS + TEXT_TOKENS
+        sample["encoder_hidden_states"] = draw(BATCH, TEXT_TOKENS, attn.added_kv_proj_dim)
+        tokens = TOKENS + TEXT_TOKENS
     turned = {**sample, "image_rotary_emb": draw.cos_sin(tokens, attn.head_dim)}
     return [sample, turned, {**turned, "attention_mask": draw.mask(tokens)[:, None, None]}]
 
@@ -101,12 +105,14 @@ def _single_block(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    image, text = hidden_states, encoder_hidden_states
+    image = hidden_states
+    text = encoder_hidden_states
     if temb.ndim != 2 or not fits_streams(image, text, temb):
         return None
     shift, scale, gate = _tables(block.norm, temb, 3)
     # The two streams are never joined by a copy: each op writes its part of the joint sequence.
-    (batch, split, width), tokens = text.shape, text.shape[1] + image.shape[1]
+    batch, split, width = text.shape
+    tokens = text.shape[1] + image.shape[1]
     x = image.new_empty(batch, tokens, width)
     modulate(block.norm.norm, text, scale, shift, out=x[:, :split])
     modulate(block.norm.norm, image, scale, shift, out=x[:, split:])

@@ -29,7 +29,8 @@ def _double_block(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    x, y = hidden_states, encoder_hidden_states
+    x = hidden_states
+    y = encoder_hidden_states
     if not _fits_tables(temb_mod_img, x, x.shape[1], 6) or not _fits_tables(temb_mod_txt, y, y.shape[1], 6):
         return None
     image = Branch(Stream(x), temb_mod_img.chunk(6, -1), block.norm1, block.norm2, block.ff)
@@ -50,10 +51,12 @@ def _single_block(
 ) -> Any:
     x = hidden_states
     if encoder_hidden_states is not None:
-        x, text_seq_len = torch.cat((encoder_hidden_states, x), 1), encoder_hidden_states.shape[1]
+        x = torch.cat((encoder_hidden_states, x), 1)
+        text_seq_len = encoder_hidden_states.shape[1]
     if not _fits_tables(temb_mod, x, x.shape[1], 3):
         return None
-    stream, (shift, scale, gate) = Stream(x), temb_mod.chunk(3, -1)
+    stream = Stream(x)
+    shift, scale, gate = temb_mod.chunk(3, -1)
     x = stream.modulate(block.norm, scale, shift)
     x = block.attn(hidden_states=x, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
     x = clipped(stream.add(x, gate))
@@ -66,7 +69,8 @@ def _parallel_attention(
     rotation = _flux.rotation_of(attn, image_rotary_emb, hidden_states.shape[1], hidden_states.device)
     if kwargs or rotation is None:
         return None
-    x, in_place = attn.to_qkv_mlp_proj(hidden_states), may_overwrite(attn.to_qkv_mlp_proj)
+    x = attn.to_qkv_mlp_proj(hidden_states)
+    in_place = may_overwrite(attn.to_qkv_mlp_proj)
     # In proportion, since tensor parallelism leaves each rank a share of every part.
     width = x.shape[2] * attn.inner_dim // (3 * attn.inner_dim + 2 * attn.mlp_hidden_dim)
     q, k, v = x[..., : 3 * width].unflatten(-1, (3, -1, attn.head_dim)).unbind(2)

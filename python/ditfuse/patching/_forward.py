@@ -23,9 +23,12 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class FusedForward:
     def __init__(self, module: nn.Module, recipe: Recipe, processor: type | None) -> None:
         # Weak, so that deleting a model frees its memory at once.
-        self.module, self.recipe, self.active = weakref.ref(module), recipe, True
+        self.module = weakref.ref(module)
+        self.recipe = recipe
+        self.active = True
         # The code that passed the trial.
-        self.checked, self.processor = type(module).forward, processor
+        self.checked = type(module).forward
+        self.processor = processor
         self.processor_call = None if processor is None else processor.__call__
         self.kinds = tuple((path, type(submodule(module, path))) for path in (*recipe.inlines, *recipe.reads))
         self._function: Callable | None = None

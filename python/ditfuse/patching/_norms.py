@@ -16,7 +16,9 @@ def _shape(norm: Any) -> tuple[int, ...]:
 def _forward(norm: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
     if kwargs or len(args) != 1:
         return None
-    (x,), weight, bias = args, norm.weight, getattr(norm, "bias", None)
+    (x,) = args
+    weight = norm.weight
+    bias = getattr(norm, "bias", None)
     # Each class has its own rules for the result's dtype and strides. They agree on this much.
     if x.shape[-1:] != _shape(norm) or torch.is_autocast_enabled(x.device.type):
         return None

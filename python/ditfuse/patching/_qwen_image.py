@@ -21,15 +21,19 @@ def _block(
     joint_attention_kwargs: dict[str, Any] | None = None,
     modulate_index: Tensor | None = None,
 ) -> Any:
-    x, y, index = hidden_states, encoder_hidden_states, modulate_index
-    (batch, tokens, _), timesteps = x.shape, 2 if block.zero_cond_t else 1
+    x = hidden_states
+    y = encoder_hidden_states
+    index = modulate_index
+    batch, tokens, _ = x.shape
+    timesteps = 2 if block.zero_cond_t else 1
     if temb.ndim != 2 or temb.shape[0] not in (timesteps, timesteps * batch) or (index is None) != (timesteps == 1):
         return None
     if index is not None and not is_table(index, (batch, tokens), (1, tokens)):
         return None
     tables = block.img_mod(temb)
     if index is not None:
-        tables, temb = tables.unflatten(0, (2, -1)).transpose(0, 1), temb.chunk(2)[0]
+        tables = tables.unflatten(0, (2, -1)).transpose(0, 1)
+        temb = temb.chunk(2)[0]
         index = (index != 0).to(torch.int32)
     image = Branch(Stream(x, index), tables.chunk(6, -1), block.img_norm1, block.img_norm2, block.img_mlp)
     text = Branch(Stream(y), block.txt_mod(temb).chunk(6, -1), block.txt_norm1, block.txt_norm2, block.txt_mlp)
@@ -55,8 +59,11 @@ def _attention_recipe(builds_mask: bool) -> Recipe:
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        x, text, head = hidden_states, encoder_hidden_states, attn.inner_dim // attn.heads
-        text_mask, turns = kwargs.pop("encoder_hidden_states_mask", None), kwargs.pop("image_rotary_emb", None)
+        x = hidden_states
+        text = encoder_hidden_states
+        head = attn.inner_dim // attn.heads
+        text_mask = kwargs.pop("encoder_hidden_states_mask", None)
+        turns = kwargs.pop("image_rotary_emb", None)
         if kwargs or text is None or not isinstance(turns, (tuple, list)) or len(turns) != 2:
             return None
         if not all(is_table(t, (y.shape[1], head // 2), complex=True) for t, y in zip(turns, (x, text), strict=True)):
@@ -71,7 +78,8 @@ def _attention_recipe(builds_mask: bool) -> Recipe:
         return split_out(attn, x, text.shape[1])
 
     def samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
-        pairs, width = attn.inner_dim // attn.heads // 2, attn.query_dim
+        pairs = attn.inner_dim // attn.heads // 2
+        width = attn.query_dim
         sample = {
             "hidden_states": draw(BATCH, TOKENS, width),
             "encoder_hidden_states": draw(BATCH, TEXT_TOKENS, width),

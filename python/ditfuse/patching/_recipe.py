@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 
 # Small enough to cost nothing at any width, and all different, so that mixing two up shows.
-BATCH, TOKENS, TEXT_TOKENS = 2, 6, 3
+BATCH = 2
+TOKENS = 6
+TEXT_TOKENS = 3
 
 
 class Draw:
     """Random tensors for a trial, from a generator of its own."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self._generator = device, dtype, torch.Generator("cpu").manual_seed(0)
+        self.device = device
+        self.dtype = dtype
+        self._generator = torch.Generator("cpu").manual_seed(0)
 
     def __call__(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
@@ -44,8 +48,11 @@ class Mixer(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, draw: Draw) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.columns = inputs, outputs, draw.integers(inputs, outputs)
-        self.weight, self.bias = nn.Parameter(draw(outputs)), nn.Parameter(draw(outputs))
+        self.in_features = inputs
+        self.out_features = outputs
+        self.columns = draw.integers(inputs, outputs)
+        self.weight = nn.Parameter(draw(outputs))
+        self.bias = nn.Parameter(draw(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         # Casts as autocast would, since the original Wan hands its layers fp32.

@@ -31,7 +31,10 @@ class Stream:
 
     def __init__(self, x: Tensor, index: Tensor | None = None, promotes: bool = True) -> None:
         """`index` names each token's row of the tables. Unless it `promotes`, the stream keeps x's dtype."""
-        self.x, self._index, self._promotes, self._ours = x, index, promotes, False
+        self.x = x
+        self._index = index
+        self._promotes = promotes
+        self._ours = False
 
     def modulate(self, norm: Any, scale: Tensor | None, shift: Tensor | None = None) -> Tensor:
         return modulate(norm, self.x, scale, shift, index=self._index)
@@ -39,7 +42,8 @@ class Stream:
     def add(self, y: Tensor, gate: Tensor | None = None) -> Tensor:
         """The stream plus gate * y, which it becomes."""
         out = self._destination(y, gate)
-        self.x, self._ours = ops.gated_residual(self.x, y, gate, index=self._index, out=out), False
+        self.x = ops.gated_residual(self.x, y, gate, index=self._index, out=out)
+        self._ours = False
         return self.x
 
     def add_modulate(
@@ -58,7 +62,8 @@ class Stream:
             dtype = torch.promote_types(self.x.dtype, y.dtype)
             dtype = dtype if gate is None else torch.promote_types(dtype, gate.dtype)
             if dtype != self.x.dtype:
-                self.x, self._ours = self.x.to(dtype), True
+                self.x = self.x.to(dtype)
+                self._ours = True
         return self.x if self._ours and not torch.compiler.is_compiling() else None
 
 

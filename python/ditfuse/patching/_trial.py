@@ -30,7 +30,8 @@ class _Probe(nn.Module):
 
     def __init__(self, part: nn.Module, joint: bool) -> None:
         super().__init__()
-        self.signature, self.joint = inspect.signature(type(part).forward), joint
+        self.signature = inspect.signature(type(part).forward)
+        self.joint = joint
         self.calls: list[dict[str, Any]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +102,8 @@ def _difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
         elif a.shape != b.shape or a.dtype != b.dtype:
             return "its results have other shapes or dtypes than expected"
         elif not torch.equal(a, b):
-            a, b = a.to(torch.complex64), b.to(torch.complex64)
+            a = a.to(torch.complex64)
+            b = b.to(torch.complex64)
             if not (error := (a - b).norm() / b.norm()) <= tolerance:
                 return f"its maths is not what we fuse (relative difference {error:.1e} on a small input)"
     return None
@@ -115,7 +117,8 @@ def _compare(module: nn.Module, recipe: Recipe, processor: type | None, draw: Dr
     twin: Any = _twin(module, draw, probes)
     if processor is not None:
         twin.processor = processor()
-        twin.processor._attention_backend, twin.processor._parallel_config = "native", None
+        twin.processor._attention_backend = "native"
+        twin.processor._parallel_config = None
 
     def observe(forward: Any, sample: dict[str, Any]) -> Any:
         for probe in probes.values():

@@ -119,7 +119,8 @@ def _self_attention(
     rotary_emb: Any = None,
     **kwargs: Any,
 ) -> Tensor | None:
-    x, head = hidden_states, attn.inner_dim // attn.heads
+    x = hidden_states
+    head = attn.inner_dim // attn.heads
     if kwargs or encoder_hidden_states is not None or not is_pair(rotary_emb, (1, x.shape[1], 1, head)):
         return None
     rotation = from_pairs(rotary_emb[0][:, :, 0], rotary_emb[1][:, :, 0], x.device)
@@ -142,7 +143,8 @@ def _cross_attention(
     rotary_emb: Any = None,
     **kwargs: Any,
 ) -> Tensor | None:
-    text, has_image = encoder_hidden_states, attn.add_k_proj is not None
+    text = encoder_hidden_states
+    has_image = attn.add_k_proj is not None
     if kwargs or text is None or rotary_emb is not None or (has_image and text.shape[1] <= TEXT_LENGTH):
         return None
     image, text = (text[:, :-TEXT_LENGTH], text[:, -TEXT_LENGTH:]) if has_image else (None, text)
@@ -162,7 +164,8 @@ def _self_samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
 
 
 def _cross_samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
-    width, has_image = attn.to_q.in_features, attn.add_k_proj is not None
+    width = attn.to_q.in_features
+    has_image = attn.add_k_proj is not None
     text = draw(1, TEXT_TOKENS + TEXT_LENGTH * has_image, width)
     sample = {"hidden_states": draw(1, TOKENS, width), "encoder_hidden_states": text}
     return [sample, {**sample, "attention_mask": draw.mask(TEXT_LENGTH if has_image else TEXT_TOKENS)[:1, None, None]}]
@@ -186,7 +189,8 @@ def _animate_2_samples(block: Any, draw: Draw) -> list[dict[str, Any]]:
     return [{**sample, "kv_cache_mode": mode} for mode in ("extract", "cached")]
 
 
-_NORMS, _PROCESSOR = ("norm_q", "norm_k", "norm_added_k"), "WanAttnProcessor"
+_NORMS = ("norm_q", "norm_k", "norm_added_k")
+_PROCESSOR = "WanAttnProcessor"
 _PARTS = {
     "attn1": (Recipe(_attention.FUSES, _self_attention, _self_samples, reads=_NORMS, processor=_PROCESSOR),),
     "attn2": (Recipe("QK-norm, attention", _cross_attention, _cross_samples, reads=_NORMS, processor=_PROCESSOR),),

@@ -33,7 +33,8 @@ def _block(time_axes: int) -> Recipe:
     ) -> Tensor | None:
         if not fits_time(e, x, (time_axes,)) or e.dtype != torch.float32:
             return None
-        own, cross = (seq_lens, grid_sizes, freqs), (context, context_lens)
+        own = (seq_lens, grid_sizes, freqs)
+        cross = (context, context_lens)
         steps = (lambda y: block.self_attn(y, *own)), (lambda y: block.cross_attn(y, *cross))
         return _body(block, x, block.modulation, e, *steps)
 
@@ -72,14 +73,16 @@ def _vace_blocks(base: Recipe) -> tuple[Recipe, Recipe]:
 
 def _grid_rotation(freqs: Tensor, grid_sizes: Tensor, tokens: int) -> Rotation:
     """Each sample's tokens run through its own grid, and those beyond it do not turn."""
-    pairs, token = freqs.shape[1], torch.arange(tokens, device=freqs.device)
+    pairs = freqs.shape[1]
+    token = torch.arange(tokens, device=freqs.device)
     frames, height, width = grid_sizes.to(freqs.device)[:, :, None].unbind(1)
     # Position 0 turns by nothing in their tables, but a fork may have offset them, so padding gets a row of its own.
     padding = token >= frames * height * width
     positions = [
         p.masked_fill(padding, len(freqs)) for p in (token // (height * width), token // width % height, token % width)
     ]
-    widths, tables = (pairs - 2 * (pairs // 3), pairs // 3, pairs // 3), []
+    widths = (pairs - 2 * (pairs // 3), pairs // 3, pairs // 3)
+    tables = []
     for table, still in zip(from_complex(freqs, freqs.device), (1.0, 0.0), strict=True):
         axes = nn.functional.pad(table, (0, 0, 0, 1), value=still).split(widths, 1)  # type: ignore[arg-type]
         tables.append(
@@ -113,7 +116,8 @@ def _self_attention(masks_padding: bool) -> Recipe:
         return attn.o(x)
 
     def samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
-        grids, x = torch.tensor([[2, 3, 4], [3, 2, 2]], device="cpu"), draw(BATCH, 24, attn.q.in_features)
+        grids = torch.tensor([[2, 3, 4], [3, 2, 2]], device="cpu")
+        x = draw(BATCH, 24, attn.q.in_features)
         freqs = draw.turns(5, attn.head_dim // 2).to(torch.complex128)
         return [{"x": x, "seq_lens": grids.prod(1), "grid_sizes": grids, "freqs": freqs}]
 
@@ -134,7 +138,8 @@ def _cross_attention(split: int) -> Recipe:
         has_image = hasattr(attn, "k_img")
         if context_lens is not None or len(context) != len(x) or (has_image and context.shape[1] <= abs(split)):
             return None
-        q, text = heads(normed(attn.norm_q, attn.q, attn.q(x))), context[:, split:] if has_image else context
+        q = heads(normed(attn.norm_q, attn.q, attn.q(x)))
+        text = context[:, split:] if has_image else context
         y = _attend(q, heads(normed(attn.norm_k, attn.k, attn.k(text))), heads(attn.v(text)), keep_q=has_image)
         if has_image:
             image = context[:, :split]
@@ -142,7 +147,8 @@ def _cross_attention(split: int) -> Recipe:
         return attn.o(y)
 
     def samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:
-        width, length = attn.q.in_features, TEXT_TOKENS + TEXT_LENGTH * hasattr(attn, "k_img")
+        width = attn.q.in_features
+        length = TEXT_TOKENS + TEXT_LENGTH * hasattr(attn, "k_img")
         return [{"x": draw(1, TOKENS, width), "context": draw(1, length, width), "context_lens": None}]
 
     return Recipe("QK-norm, attention", forward, samples, reads=_NORMS, overrides=True)
@@ -171,7 +177,8 @@ def _mova_self_attention(attn: Any, x: Tensor, freqs: Tensor) -> Tensor | None:
 
 
 def _mova_cross_attention(attn: Any, x: Tensor, y: Tensor) -> Tensor:
-    q, k = normed(attn.norm_q, attn.q, attn.q(x)), normed(attn.norm_k, attn.k, attn.k(y))
+    q = normed(attn.norm_q, attn.q, attn.q(x))
+    k = normed(attn.norm_k, attn.k, attn.k(y))
     return attn.o(attn.attn(q, k, attn.v(y)))
 
 
@@ -205,7 +212,8 @@ _RECIPES = (_block(3), _block(4), *_vace_blocks(_block(3)), _MOVA)
 
 
 def recipes_for(module: nn.Module) -> tuple[Recipe, ...]:
-    children, table = module._modules, module._parameters.get("modulation")
+    children = module._modules
+    table = module._parameters.get("modulation")
     if table is None or table.shape[:-1] != (1, 6) or not {"norm1", "norm2", "norm3", *_PARTS} <= children.keys():
         return ()
     return _RECIPES if all(hasattr(children["self_attn"], name) for name in ("q", "k", "v", "o")) else ()

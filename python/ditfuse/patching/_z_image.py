@@ -31,7 +31,8 @@ def _block(
             return None
         index = None if noise_mask is None else (noise_mask != 1).to(torch.int32)
         scale, gate, ffn_scale, ffn_gate = torch.stack([block.adaLN_modulation(time) for time in times], 1).chunk(4, 2)
-        gate, ffn_gate = gate.tanh(), ffn_gate.tanh()
+        gate = gate.tanh()
+        ffn_gate = ffn_gate.tanh()
     stream = Stream(x, index)
     x = stream.modulate(block.attention_norm1, scale)
     x = block.attention(x, attention_mask=attn_mask, freqs_cis=freqs_cis)
@@ -58,12 +59,16 @@ def _self_attention(
     attention_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor | None:
-    x, mask, head = hidden_states, attention_mask, attn.inner_dim // attn.heads
-    turns, (batch, tokens, _) = kwargs.pop("freqs_cis", None), x.shape
+    x = hidden_states
+    mask = attention_mask
+    head = attn.inner_dim // attn.heads
+    turns = kwargs.pop("freqs_cis", None)
+    batch, tokens, _ = x.shape
     if kwargs or not is_table(turns, (batch, tokens, head // 2), (1, tokens, head // 2), complex=True):
         return None
     mask = mask[:, None, None] if mask is not None and mask.ndim == 2 else mask
-    layers, rotation = (attn.to_q, attn.to_k, attn.to_v), from_complex(turns, x.device)
+    layers = (attn.to_q, attn.to_k, attn.to_v)
+    rotation = from_complex(turns, x.device)
     return project_out(attn, attend(attn.processor, *single_stream(attn, layers, x, head, rotation), mask))
 
 

@@ -97,14 +97,16 @@ class Encoders:
         checkpoint = family.checkpoint
         settings = checkpoint.config("byt5", "byt5.json")
         try:
-            inner, self._glyph_rows = settings["byt5_config"]["byt5_ckpt_path"], int(settings["byt5_max_length"])
+            inner = settings["byt5_config"]["byt5_ckpt_path"]
+            self._glyph_rows = int(settings["byt5_max_length"])
             sizes = {key: settings["byt5_mapper_config"][key] for key in ("num_layers", "sdxl_channels")}
             folder = PurePosixPath("byt5", inner).as_posix()
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{checkpoint.folder}/byt5/byt5.json lacks a setting, or has a bad one: {error}") from None
         names = [f"byt5/{name}/{name}.pt" for name in ("byt5_model", "byt5_mapper")]
         checkpoint.download(f"{folder}/config.json", *names)
-        config, (encoder, mapper) = checkpoint.config(folder), (checkpoint.folder / name for name in names)
+        config = checkpoint.config(folder)
+        encoder, mapper = (checkpoint.folder / name for name in names)
         # Markers for fonts and colours have grown the vocabulary past what the config says.
         if table := read_headers([encoder]).get("embed_tokens.weight"):
             config["vocab_size"] = table.shape[0]
@@ -154,7 +156,8 @@ def _passes(prompts: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
     for number, ids in enumerate(prompts):
         if tokens and tokens + len(ids) + QUERIES > TOKENS_A_PASS:
             yield prompts[first:number]
-            first, tokens = number, 0
+            first = number
+            tokens = 0
         tokens += len(ids) + QUERIES
     if tokens:
         yield prompts[first:]

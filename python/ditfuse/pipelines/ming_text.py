@@ -26,7 +26,8 @@ class MingTokens(NamedTuple):
 class PromptTokenizer:
     def __init__(self, folder: Checkpoint, config: ThinkerConfig) -> None:
         folder.download("tokenizer.json")
-        self._file, self._config = folder.folder / "tokenizer.json", config
+        self._file = folder.folder / "tokenizer.json"
+        self._config = config
         if not self._file.is_file():
             raise InputError(
                 f"{folder.source} has no tokenizer.json; give --tokenizer-path a folder or Hub id that has it, "
@@ -48,7 +49,8 @@ class PromptTokenizer:
 
     def ids(self, prompt: str) -> list[int]:
         """Up to the token that opens the image. Nothing is ever cut off."""
-        ids, config = self._encoded(TEMPLATE.format(prompt)), self._config
+        ids = self._encoded(TEMPLATE.format(prompt))
+        config = self._config
         if config.image_patch_token in ids:
             raise InputError(f"a prompt contains {PATCH}, which Ming keeps for its own use")
         if len(ids) > (limit := config.max_position_embeddings - QUERIES - 2):

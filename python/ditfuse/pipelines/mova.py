@@ -50,7 +50,8 @@ class SnappedEuler:
     def __init__(self, config: Mapping[str, Any], steps: int, shift: float | None) -> None:
         off = dict.fromkeys(("exponential_shift", "inverse_timesteps", "reverse_sigmas"), False)
         schedule = read_config(Schedule, config, shift_terminal=None, **off)
-        trained, scale = schedule.sigmas(schedule.num_train_timesteps), schedule.num_train_timesteps
+        trained = schedule.sigmas(schedule.num_train_timesteps)
+        scale = schedule.num_train_timesteps
         self.config = {"shift": shift or schedule.shift}
         self.timesteps = dataclasses.replace(schedule, shift=self.config["shift"]).sigmas(steps) * scale
         nearest = (trained * scale - self.timesteps[:, None]).abs().argmin(1)

@@ -127,7 +127,8 @@ class LayerwiseOffloader:
     """Lends each block its weights while it runs, and fetches the next block's meanwhile."""
 
     def __init__(self, blocks: Sequence[tuple[nn.Module, WeightGroup]], device: torch.device) -> None:
-        self._groups, groups = dict(blocks), [group for _, group in blocks]
+        self._groups = dict(blocks)
+        groups = [group for _, group in blocks]
         # A first guess at the order, which each pass corrects.
         self._next = dict(zip(groups, groups[1:] + groups[:1], strict=True))
         self._last: WeightGroup | None = None
@@ -156,7 +157,8 @@ class LayerwiseOffloader:
 
     def _start(self, slot: _Slot, group: WeightGroup) -> None:
         if slot.group is not group:
-            slot.group, slot.fetch = group, self._fetcher.submit(self._fetch, slot, group)
+            slot.group = group
+            slot.fetch = self._fetcher.submit(self._fetch, slot, group)
 
     def _lend(self, group: WeightGroup) -> None:
         if self._last is not None:

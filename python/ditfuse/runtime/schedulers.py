@@ -44,8 +44,10 @@ def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None,
 
 def shift_for_size(config: dict[str, Any], tokens: int) -> float:
     """mu, on the line through the scheduler's two points."""
-    small, large = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    small = config.get("base_image_seq_len", 256)
+    large = config.get("max_image_seq_len", 4096)
+    low = config.get("base_shift", 0.5)
+    high = config.get("max_shift", 1.15)
     return low + (high - low) * (tokens - small) / (large - small)
 
 

@@ -21,7 +21,8 @@ def trace_path(path: Path, rank: int, world: int) -> Path:
 
 class Trace:
     def __init__(self, wanted: TraceRequest | None, rank: int, world: int) -> None:
-        self._wanted, self._place = wanted, (rank, world)
+        self._wanted = wanted
+        self._place = (rank, world)
         self._profiler: torch.profiler.profile | None = None
         self._started = False
         if wanted and wanted.last_step is None:
@@ -29,7 +30,8 @@ class Trace:
 
     def _start(self) -> None:
         if not self._started:
-            self._started, self._profiler = True, torch.profiler.profile(record_shapes=True, acc_events=True)
+            self._started = True
+            self._profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
             self._profiler.start()
 
     def on_step(self, done: int, total: int) -> None:
@@ -39,7 +41,8 @@ class Trace:
                 self.stop()
 
     def stop(self, save: bool = True) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler and self._wanted:
             profiler.stop()
             if save:

@@ -53,7 +53,8 @@ def refuse_unknown(fields: dict[str, Any], known: Collection[str]) -> None:
         if name in UNSUPPORTED:
             refuse(name, fields[name], [])  # Passes a value that asks for what happens anyway.
             continue
-        shown, locates = name[:60], name.endswith(("_path", "_url", "_url]", "file_id]"))
+        shown = name[:60]
+        locates = name.endswith(("_path", "_url", "_url]", "file_id]"))
         hint = f": {NO_PATHS}" if locates else suggestion(shown, known)
         raise invalid(shown, f"this route has no field {shown}{hint}", "unknown_parameter")
 

@@ -17,7 +17,11 @@ class ApiError(Exception):
         self, status: int, code: str, message: str, param: str | None = None, headers: dict[str, str] | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.message, self.param, self.headers = status, code, message, param, headers or {}
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers or {}
 
     def response(self) -> Response:
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -21,8 +21,12 @@ _SAMPLING_PERCENT = 95  # The rest stands for decoding and saving.
 class Generation(Task):
     def __init__(self, kind: str, checked: JobRequest, pipeline: Pipeline, store: Store, metrics: Metrics) -> None:
         super().__init__(kind, f"{kind}_{secrets.token_hex(16)}", checked.notes)
-        self.checked, self._pipeline, self._store, self._metrics = checked, pipeline, store, metrics
-        (prompt,), options = checked.request.prompts, checked.request.options
+        self.checked = checked
+        self._pipeline = pipeline
+        self._store = store
+        self._metrics = metrics
+        (prompt,) = checked.request.prompts
+        options = checked.request.options
         settings = {
             name: value for name in (*COMMON, *TIMING, *EXTRAS) if (value := getattr(options, name)) is not None
         }

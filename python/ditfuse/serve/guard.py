@@ -29,7 +29,10 @@ _ALWAYS = [
 
 class Guard:
     def __init__(self, app: ASGIApp, options: ServeOptions, page: Collection[str], metrics: Metrics) -> None:
-        self._app, self._options, self._page, self._metrics = app, options, page, metrics
+        self._app = app
+        self._options = options
+        self._page = page
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def sending(message: Message) -> None:
@@ -51,7 +54,8 @@ class Guard:
             await self._app(scope, _bounded(receive, limit), sending)
 
     def _check_site(self, path: str, headers: Headers) -> None:
-        options, host = self._options, headers.get("host", "").lower()
+        options = self._options
+        host = headers.get("host", "").lower()
         foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
         follows_a_link = path in self._page and headers.get("sec-fetch-mode") == "navigate"
         origin = headers.get("origin", f"http://{host}").lower()
@@ -88,7 +92,9 @@ def _check_length(length: int, limit: int) -> None:
 def _bounded(receive: Receive, limit: int) -> Receive:
     """A chunked body declares no length, and any body may stall."""
     clock = asyncio.get_running_loop().time
-    received, whole, deadline = 0, False, clock() + BODY_SECONDS
+    received = 0
+    whole = False
+    deadline = clock() + BODY_SECONDS
 
     async def receiving() -> Message:
         nonlocal received, whole
@@ -99,7 +105,8 @@ def _bounded(receive: Receive, limit: int) -> Receive:
         except asyncio.TimeoutError:
             late = f"the body did not arrive within {BODY_SECONDS} seconds"
             raise ApiError(408, "body_too_slow", late, headers={"Connection": "close"}) from None
-        received, whole = received + len(message.get("body", b"")), not message.get("more_body")
+        received = received + len(message.get("body", b""))
+        whole = not message.get("more_body")
         _check_length(received, limit)
         return message
 

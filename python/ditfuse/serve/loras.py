@@ -19,7 +19,8 @@ _SETTINGS = {"strength": number(-100, 100), "target": nonblank, "lora_alpha": nu
 
 class LoraRegistry:
     def __init__(self, pipeline: Pipeline, folder: Path | None) -> None:
-        self._pipeline, self._folder = pipeline, folder and folder.resolve()
+        self._pipeline = pipeline
+        self._folder = folder and folder.resolve()
         self._nicknames: dict[str, str] = {}  # by path, for those in use
 
     def _files(self) -> dict[str, Path]:

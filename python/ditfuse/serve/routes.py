@@ -39,9 +39,14 @@ class Routes:
     def __init__(
         self, pipeline: Pipeline, options: ServeOptions, store: Store, worker: Worker, metrics: Metrics
     ) -> None:
-        self._pipeline, self._options, self._store = pipeline, options, store
-        self._worker, self._metrics, self._started = worker, metrics, int(time.time())
-        self._requests, self._loras = RequestParser(pipeline, options), LoraRegistry(pipeline, options.lora_dir)
+        self._pipeline = pipeline
+        self._options = options
+        self._store = store
+        self._worker = worker
+        self._metrics = metrics
+        self._started = int(time.time())
+        self._requests = RequestParser(pipeline, options)
+        self._loras = LoraRegistry(pipeline, options.lora_dir)
         self._uploads = ThreadPoolExecutor(1)  # A picture is far larger than its file, so one is decoded at a time.
         metrics.stored_jobs.set_function(lambda: len(store.jobs()))
         metrics.stored_bytes.set_function(store.size)
@@ -99,7 +104,8 @@ class Routes:
         fields = await read_fields(request)
         if UPLOAD in fields:
             self._worker.check_room()
-        pool, loop = self._uploads if UPLOAD in fields else None, asyncio.get_running_loop()
+        pool = self._uploads if UPLOAD in fields else None
+        loop = asyncio.get_running_loop()
         checked = await loop.run_in_executor(pool, self._requests.checked, kind, fields)
         if await request.is_disconnected():
             raise ClientDisconnect
@@ -109,7 +115,8 @@ class Routes:
 
     async def _wait(self, task: Task, request: Request) -> None:
         """Until the task ends. Its body has been read, so the client's next message can only be that it has left."""
-        ended, left = asyncio.wrap_future(task.outcome), asyncio.ensure_future(request.receive())
+        ended = asyncio.wrap_future(task.outcome)
+        left = asyncio.ensure_future(request.receive())
         either: list[asyncio.Future[Any]] = [ended, left]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -132,7 +139,8 @@ class Routes:
         return await run_in_threadpool(self._images, task, request)
 
     def _images(self, task: Generation, request: Request) -> Response:
-        job, data = task.job, []
+        job = task.job
+        data = []
         for number in range(job.outputs):
             picture = {"url": _address(job, request) + f"?index={number}" * (number > 0)}
             if task.checked.inline:
@@ -228,7 +236,8 @@ def _address(job: Job, request: Request) -> str:
 
 def _shown(job: Job, request: Request) -> dict[str, Any]:
     """OpenAI's Video, and the settings."""
-    status, settings = job.status, job.settings
+    status = job.status
+    settings = job.settings
     timing = {"seconds": f"{settings['num_frames'] / settings['fps']:g}"} if job.kind == "video" else {}
     return {
         **{name: getattr(job, name) for name in ("id", "model", "prompt", "progress", "error", "inference_time_s")},

@@ -68,7 +68,9 @@ class JobRequest(NamedTuple):
 
 class RequestParser:
     def __init__(self, pipeline: Pipeline, options: ServeOptions) -> None:
-        self._pipeline, self._options, usual = pipeline, options, pipeline.defaults
+        self._pipeline = pipeline
+        self._options = options
+        usual = pipeline.defaults
         self.kind = "image" if usual.num_frames == 1 else "video"
         self.limits = {
             "prompt_chars": options.max_prompt_chars,

@@ -24,7 +24,8 @@ DRAIN_SECONDS = 5  # for downloads to end
 class Server:
     def __init__(self, pipeline: Pipeline, options: ServeOptions, store: Store, listener: socket.socket) -> None:
         metrics = Metrics()
-        self.worker, self._listener = Worker(pipeline, options.max_queue_size, metrics), listener
+        self.worker = Worker(pipeline, options.max_queue_size, metrics)
+        self._listener = listener
         app = Routes(pipeline, options, store, self.worker, metrics).app()
         config = uvicorn.Config(
             app,

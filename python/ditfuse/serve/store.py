@@ -48,7 +48,9 @@ class Store:
     """Reading takes no lock, so that it never waits for the disk."""
 
     def __init__(self, folder: Path, max_bytes: int, max_jobs: int) -> None:
-        self._folder, self._max_bytes, self._max_jobs = folder, max_bytes, max_jobs
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._max_jobs = max_jobs
         self._jobs: dict[str, Job] = {}  # oldest first
         self._sizes: dict[str, int] = {}
         self._changing = threading.RLock()
@@ -73,7 +75,8 @@ class Store:
     def _recover(self) -> None:
         found = [self._read(path) for path in self._folder.iterdir() if _OURS.fullmatch(path.name)]
         for job in sorted(filter(None, found), key=lambda job: job.created):
-            self._jobs[job.id], self._sizes[job.id] = job, self._measured(job)
+            self._jobs[job.id] = job
+            self._sizes[job.id] = self._measured(job)
         for job in self.jobs():
             if job.ended is None:
                 self.finish(job, ApiError(503, "server_stopped", "the server stopped before this job was finished"))
@@ -165,9 +168,11 @@ class Store:
 
     def _make_room(self, newest: Job | None) -> None:
         others = [job for job in self.jobs() if job.ended is not None]
-        extra_jobs, extra_bytes = len(others) + bool(newest) - self._max_jobs, self.size() - self._max_bytes
+        extra_jobs = len(others) + bool(newest) - self._max_jobs
+        extra_bytes = self.size() - self._max_bytes
         for job in others:
             if extra_jobs <= 0 and extra_bytes <= 0:
                 break
-            extra_jobs, extra_bytes = extra_jobs - 1, extra_bytes - self._sizes[job.id]
+            extra_jobs = extra_jobs - 1
+            extra_bytes = extra_bytes - self._sizes[job.id]
             self.remove(job)

@@ -21,8 +21,11 @@ _IDLE_SECONDS = 0.1  # between looks at the ranks and at signals
 
 class Task(abc.ABC):
     def __init__(self, kind: str, name: str, noted: list[str]) -> None:
-        self.kind, self.name, self.notes = kind, name, noted
-        self.cancelled, self.created = False, time.monotonic()
+        self.kind = kind
+        self.name = name
+        self.notes = noted
+        self.cancelled = False
+        self.created = time.monotonic()
         self.outcome: Future[ApiError | None] = Future()
         self.outcome.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.
 
@@ -40,7 +43,9 @@ class Task(abc.ABC):
 
 class Worker:
     def __init__(self, pipeline: Pipeline, capacity: int, metrics: Metrics) -> None:
-        self._pipeline, self._capacity, self._metrics = pipeline, capacity, metrics
+        self._pipeline = pipeline
+        self._capacity = capacity
+        self._metrics = metrics
         self._waiting: deque[Task] = deque()
         self._running: Task | None = None
         self._changed = threading.Condition()
@@ -142,6 +147,7 @@ class Worker:
         outcome = "completed" if not failure else "cancelled" if failure.code == "cancelled" else "failed"
         self._metrics.jobs.labels(task.kind, outcome).inc()
         reason = f": {failure.message!r}" if failure and outcome == "failed" else ""
-        level, seconds = logging.WARNING if reason else logging.INFO, time.monotonic() - task.created
+        level = logging.WARNING if reason else logging.INFO
+        seconds = time.monotonic() - task.created
         log.log(level, "%s %s after %.2f s%s", task.name, outcome, seconds, reason)
         task.outcome.set_result(failure)

@@ -30,7 +30,8 @@ def upsampled(conv: Any, x: Tensor) -> Tensor:
 
 def wide_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Within each frame, with one head as wide as the channels, whichever backend the DiT was given."""
-    shape, (q, k, v) = q.shape, (t.flatten(1, 2)[:, :, None] for t in (q, k, v))
+    shape = q.shape
+    q, k, v = (t.flatten(1, 2)[:, :, None] for t in (q, k, v))
     if q.is_cpu:
         return ops.attention(q, k, v, backend="auto").view(shape)
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).reshape(shape)

@@ -63,7 +63,9 @@ class DacDecoder(nn.Module):
 
     def __init__(self, config: DacConfig) -> None:
         super().__init__()
-        self.config, width, rates = config, config.decoder_dim, config.decoder_rates
+        self.config = config
+        width = config.decoder_dim
+        rates = config.decoder_rates
         self.post_quant_conv = nn.Conv1d(config.latent_dim, config.latent_dim, 1)
         self.layers = nn.Sequential(
             nn.Conv1d(config.latent_dim, width, 7, padding=3),

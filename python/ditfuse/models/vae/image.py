@@ -64,7 +64,8 @@ class Flux2VAE(ImageVAE):
 
 def decode(vae: ImageVAE, latents: Tensor) -> Tensor:
     """The pixels [3, 1, H, W] of latents [1, C, H, W]."""
-    decoder, z = vae.decoder, latents if vae.post_quant_conv is None else vae.post_quant_conv(latents)
+    decoder = vae.decoder
+    z = latents if vae.post_quant_conv is None else vae.post_quant_conv(latents)
     if vae.config.act_fn != "silu" or set(vae.config.up_block_types) != {"UpDecoderBlock2D"}:
         return decoder(z).transpose(0, 1)
     x = _residual(decoder.mid_block.resnets[0], _convolved(decoder.conv_in, z.movedim(1, -1).contiguous()))
@@ -92,7 +93,8 @@ def _normed(norm: Any, x: Tensor, out: Tensor | None = None, silu: bool = True) 
     mean = means.mean((0, 2), keepdim=True)
     variance = (variances + (means - mean).square()).mean((0, 2), keepdim=True)
     factor = (variance + norm.eps).rsqrt() * norm.weight.view(1, norm.num_groups, -1)
-    addend, rows = norm.bias - (mean * factor).flatten(), (1, -1, channels)
+    addend = norm.bias - (mean * factor).flatten()
+    rows = (1, -1, channels)
     options: dict[str, Any] = {"normalize": False, "silu": silu, "out": None if out is None else out.view(rows)}
     return ops.norm_modulate(x.view(rows), weight=factor.flatten(), bias=addend, **options).view(x.shape)
 

@@ -70,7 +70,8 @@ class WanVAE(VAE):
 
 def decode_frame(vae: WanVAE, latent: Tensor, history: History) -> Tensor:
     """The pixels [3, T, H, W] of the next latent frame, [C, H, W]. An empty history starts a video."""
-    decoder, first = vae.decoder, not history
+    decoder = vae.decoder
+    first = not history
     x = pointwise(vae.post_quant_conv, latent.permute(1, 2, 0)[None])
     x = _causal(decoder.conv_in, x, history)
     x = _residual(decoder.mid_block.resnets[0], x, history)
@@ -89,7 +90,8 @@ def decode_frame(vae: WanVAE, latent: Tensor, history: History) -> Tensor:
 
 
 def _normed(norm: Any, x: Tensor, out: Tensor, silu: bool = True) -> Tensor:
-    rows, weight = (1, -1, x.shape[3]), norm.gamma.view(-1)
+    rows = (1, -1, x.shape[3])
+    weight = norm.gamma.view(-1)
     # The original divides by the vector's length, kept above 1e-12.
     ops.norm_modulate(x.reshape(rows), weight=weight, eps=1e-24 / rows[2], rms=True, silu=silu, out=out.view(rows))
     return out
@@ -97,7 +99,8 @@ def _normed(norm: Any, x: Tensor, out: Tensor, silu: bool = True) -> Tensor:
 
 def _causal(conv: Any, x: Tensor, history: History, norm: nn.Module | None = None) -> Tensor:
     """With a norm, that and SiLU come first, and write straight behind the remembered frames."""
-    past, margin = history.pop(conv, None), conv.kernel_size[1] // 2
+    past = history.pop(conv, None)
+    margin = conv.kernel_size[1] // 2
     frames = x.new_empty(len(x) + (0 if past is None and len(x) == 1 else 2), *x.shape[1:])
     earlier, new = frames.split((len(frames) - len(x), len(x)))
     if norm is None:
@@ -134,10 +137,12 @@ def _upsampled(block: Any, x: Tensor, history: History, first: bool) -> Tensor:
 
 def _authors_keys(config: Any) -> KeyMap:
     """Wan2.1's and Qwen-Image's number all the layers of a coder in one list. Wan2.2's has a list for each stage."""
-    depth, positions = config.num_res_blocks, {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    depth = config.num_res_blocks
+    positions = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
 
     def stage(found: re.Match[str]) -> str:
-        way, number = found[1], int(found[2])
+        way = found[1]
+        number = int(found[2])
         layer = int(found[3]) if found[3] else depth + (way == "up")
         if config.is_residual:
             return f"{way}samples.{number}.{way}samples.{layer}"

@@ -36,7 +36,9 @@ def choose(engine: EngineOptions, launched: int | None, heads: int, guided: bool
     """
     if launched and engine.num_gpus not in (None, launched):
         raise InputError(f"--num-gpus is {engine.num_gpus}, but {launched} ranks were launched; it counts all machines")
-    ulysses, ring, dp = engine.ulysses_degree, engine.ring_degree, engine.dp_size or 1
+    ulysses = engine.ulysses_degree
+    ring = engine.ring_degree
+    dp = engine.dp_size or 1
     cfg = None if engine.enable_cfg_parallel is None else 1 + engine.enable_cfg_parallel
     sequence = engine.sp_degree or (ulysses * ring if ulysses and ring else None)
     named = sequence or (ulysses or 1) * (ring or 1)
@@ -62,7 +64,8 @@ def choose(engine: EngineOptions, launched: int | None, heads: int, guided: bool
 
 def shard_layout(engine: EngineOptions, world: int) -> tuple[int, int] | None:
     """How many copies of the DiT's weights there are, and how many ranks hold each."""
-    copies, shards = engine.hsdp_replicate_dim, engine.hsdp_shard_dim
+    copies = engine.hsdp_replicate_dim
+    shards = engine.hsdp_shard_dim
     if not engine.use_fsdp_inference:
         if (copies or 1) > 1 or (shards or 1) > 1:
             raise InputError("--hsdp-replicate-dim and --hsdp-shard-dim need --use-fsdp-inference")

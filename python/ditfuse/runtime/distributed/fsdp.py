@@ -47,10 +47,12 @@ def shard(module: Any, blocks: Sequence[tuple[nn.Module, WeightGroup]], mesh: An
 def read(module: nn.Module, weights: Iterable[Weight], device: torch.device) -> None:
     for weight in weights:
         spread: Any = module.get_parameter(weight.names[0])
-        whole, mesh = weight.view(buffer_of(weight.nbytes, device)), spread.device_mesh
+        whole = weight.view(buffer_of(weight.nbytes, device))
+        mesh = spread.device_mesh
         weight.read_into(whole, device)
         whole = whole.view(spread.dtype)
-        local, rows = spread.to_local(), -(-len(whole) // mesh.size(-1))
+        local = spread.to_local()
+        rows = -(-len(whole) // mesh.size(-1))
         local.copy_(whole[rows * mesh.get_local_rank(mesh.ndim - 1) :][: len(local)])
 
 

@@ -43,10 +43,13 @@ class SequenceParallel(TokenSequence):
 
     def __init__(self, everyone: Axis, ulysses: Axis, ring: Axis, *lengths: int, grid: Grid | None = None) -> None:
         super().__init__(*lengths, grid=grid)
-        self.everyone, self.ulysses, self.ring = everyone, ulysses, ring
+        self.everyone = everyone
+        self.ulysses = ulysses
+        self.ring = ring
         held = [sum(counts) for counts in zip(*(shares(length, everyone.size) for length in lengths), strict=True)]
         groups = [held[start : start + ulysses.size] for start in range(0, len(held), ulysses.size)]
-        self._ulysses_tokens, self._ring_tokens = groups[ring.rank], [sum(group) for group in groups]
+        self._ulysses_tokens = groups[ring.rank]
+        self._ring_tokens = [sum(group) for group in groups]
 
     def order(self) -> Tensor:
         parts = [
@@ -82,7 +85,8 @@ class SequenceParallel(TokenSequence):
 
     def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Within the Ulysses group, in one all-to-all for all of the tensors."""
-        (batch, tokens, heads, width), count = tensors[0].shape, len(tensors)
+        batch, tokens, heads, width = tensors[0].shape
+        count = len(tensors)
         split = shares(heads, self.ulysses.size)
         outgoing = [(tokens, batch, count, theirs, width) for theirs in split]
         send, views = _flat(tensors[0], outgoing)
@@ -95,8 +99,10 @@ class SequenceParallel(TokenSequence):
 
     def to_tokens(self, x: Tensor, like: Tensor) -> Tensor:
         out = ops.empty(like.shape, like.dtype, like.device)
-        (batch, tokens, heads, width), ours = out.shape, x.shape[2]
-        split, outgoing = shares(heads, self.ulysses.size), [(n, batch, ours, width) for n in self._ulysses_tokens]
+        batch, tokens, heads, width = out.shape
+        ours = x.shape[2]
+        split = shares(heads, self.ulysses.size)
+        outgoing = [(n, batch, ours, width) for n in self._ulysses_tokens]
         send = x.transpose(0, 1).to(out.dtype).contiguous().view(-1)
         views = self._exchange(send, outgoing, [(tokens, batch, theirs, width) for theirs in split])[1]
         for part, view in zip(out.split(split, 2), views, strict=True):
@@ -112,9 +118,11 @@ class SequenceParallel(TokenSequence):
     def _around_the_ring(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         group, size, rank = self.ring
         after, before = (dist.get_global_rank(group, (rank + way) % size) for way in (1, -1))
-        held, result = torch.stack((k, v)), None
+        held = torch.stack((k, v))
+        result = None
         for turn in range(1, size + 1):
-            arriving, transfers = held, []
+            arriving = held
+            transfers = []
             if turn < size:  # The next keys travel while these are used.
                 arriving = held.new_empty(2, len(k), self._ring_tokens[(rank - turn) % size], *k.shape[2:])
                 moves = [(dist.isend, held, after), (dist.irecv, arriving, before)]

@@ -5,7 +5,7 @@ import torch
 
 from ditfuse import ops
 from ditfuse.errors import BackendError, InputError
-from ditfuse.ops import _op, _plans
+from ditfuse.ops import _dispatch, _launch_cache
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._norm import NORM
 from ditfuse.ops._rope import ROPE
@@ -16,16 +16,16 @@ from support.checks import angles, random
 @pytest.fixture(autouse=True)
 def checked(monkeypatch):
     """The names of the ops whose calls took the checked path."""
-    names, unplanned = [], _op.Op._unplanned
+    names, uncached = [], _dispatch.Op._uncached
     for op in (NORM, ROPE, ATTENTION):
-        monkeypatch.setattr(op, "_plans", {})
-    monkeypatch.setattr(_op.Op, "_unplanned", lambda op, *rest: names.append(op.name) or unplanned(op, *rest))
+        monkeypatch.setattr(op, "_launches", {})
+    monkeypatch.setattr(_dispatch.Op, "_uncached", lambda op, *rest: names.append(op.name) or uncached(op, *rest))
     return names
 
 
 @pytest.mark.parametrize("label", [name for name in backends.NAMES if name != "torch"])
-def test_a_repeated_call_is_planned_and_right(label, checked, monkeypatch):
-    # Not the `backend` fixture: its default device is a torch function mode, under which nothing is planned.
+def test_a_repeated_call_is_cached_and_right(label, checked, monkeypatch):
+    # Not the `backend` fixture: its default device is a torch function mode, under which nothing is cached.
     backend, device = backends.select(label, monkeypatch)
 
     def draw(*shape, dtype=torch.float16):
@@ -117,8 +117,8 @@ def test_the_profiler_sees_a_planned_op():
 
 
 def test_a_torch_whose_guards_have_changed_only_loses_the_cache(checked, monkeypatch):
-    monkeypatch.setattr(_plans, "_guard", lambda tensor: lambda other: True)
-    monkeypatch.setattr(_plans, "_guards_work", _plans._guards_work.__wrapped__)
+    monkeypatch.setattr(_launch_cache, "_guard", lambda tensor: lambda other: True)
+    monkeypatch.setattr(_launch_cache, "_guards_work", _launch_cache._guards_work.__wrapped__)
     for dtype in (torch.float32, torch.float16):
         checks.norm_modulate(None, random(1, 2, 8, dtype=dtype))
     assert len(checked) == 2
@@ -128,4 +128,4 @@ def test_ever_new_lengths_do_not_grow_the_cache(monkeypatch):
     monkeypatch.setattr(_op, "_MAX_KEYS", 4)
     for tokens in range(1, 12):
         ops.norm_modulate(random(1, tokens, 8))
-    assert 0 < len(NORM._plans) <= 4
+    assert 0 < len(NORM._launches) <= 4

@@ -12,9 +12,10 @@ from ._backends import Backend, Call
 from ._layout import rows_aligned
 
 if TYPE_CHECKING:
-    from ._op import Op
+    from ._dispatch import Op
 
-_FP32_TOLERANCE, _LOSSY_TOLERANCE = 1e-4, 0.1
+_FP32_TOLERANCE = 1e-4
+_LOSSY_TOLERANCE = 0.1
 
 
 def layout_class(value: object) -> tuple | None:
@@ -25,7 +26,7 @@ def layout_class(value: object) -> tuple | None:
     return value.dtype, value.data_ptr() % 16 == 0, rows_aligned(value), heads_first
 
 
-class Sampler:
+class RandomInputs:
     """Makes small random tensors of the same layout class as real ones, without touching the global generator."""
 
     def __init__(self) -> None:
@@ -41,7 +42,8 @@ class Sampler:
             return None
         *rows, width = shape = (*leading, *like.shape[len(leading) :])
         _, pointer_aligned, aligned, heads_first = layout_class(like) or ()
-        pitch, offset = -(-width // 8) * 8 + (not aligned), int(not pointer_aligned)
+        pitch = -(-width // 8) * 8 + (not aligned)
+        offset = int(not pointer_aligned)
         if heads_first:
             rows[1:3] = rows[2], rows[1]
         # Tokens lie apart, as those of a fused QKV do.
@@ -57,7 +59,8 @@ class Sampler:
 
 def relative_error(result: Tensor, wanted: Tensor) -> float:
     """RMS, where equal infinities agree."""
-    result, wanted = result.float(), wanted.float()
+    result = result.float()
+    wanted = wanted.float()
     difference = torch.where(result == wanted, 0, result - wanted)
     return float(difference.norm() / wanted.nan_to_num(posinf=0, neginf=0).norm().clamp(min=1e-3))
 
@@ -72,11 +75,11 @@ def mismatch(results: Sequence[Tensor | None], expected: Sequence[Tensor | None]
     return None
 
 
-def run_trial(op: "Op", backend: Backend, call: Call) -> str | None:
+def self_check(op: "Op", backend: Backend, call: Call) -> str | None:
     """What is wrong with the backend's kernel for this call's variant, or None."""
     if call[0].is_cuda:  # An error from earlier work must come out here, or this kernel would be blamed for it.
         torch.cuda.synchronize(call[0].device)
-    sample = op.sample(call, Sampler())
+    sample = op.sample(call, RandomInputs())
     # On the CPU, where TF32 and a faulty device cannot touch it.
     expected = op.reference(op.call_type(*[value.cpu() if isinstance(value, Tensor) else value for value in sample]))
     try:
@@ -86,7 +89,7 @@ def run_trial(op: "Op", backend: Backend, call: Call) -> str | None:
         if is_out_of_memory(error):
             raise
         return f"it failed to launch ({first_line(error)})"
-    epsilons = _LOSSY_TOLERANCE / torch.finfo(call[0].dtype).eps if backend.lossy else op.trial_tolerance
+    epsilons = _LOSSY_TOLERANCE / torch.finfo(call[0].dtype).eps if backend.lossy else op.self_check_tolerance
     distance = mismatch(results, expected, epsilons)
     return (
         None if distance is None else f"on a small input it differs from the reference (relative error {distance:.1e})"

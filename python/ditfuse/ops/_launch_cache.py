@@ -15,7 +15,7 @@ from ._layout import overlap_range
 from ._native import Compiled, as_fields
 
 if TYPE_CHECKING:
-    from ._op import Op
+    from ._dispatch import Op
 
 # os.environ.get spends a microsecond on each variable that is not set, so read the dictionary behind it.
 _environment = os.environ._data.get  # type: ignore[attr-defined]
@@ -41,19 +41,23 @@ def is_plain(call: Call, tensors: int) -> bool:
     return all(t is None or (type(t) in _PLAIN and not t.is_neg()) for t in call[:tensors])
 
 
-def plan_key(call: Call, tensors: int, backend: str | None, spare: bool) -> tuple:
-    """What a plan depends on, besides its tensors' layouts. The shape is here to keep lists of plans short."""
+def launch_key(call: Call, tensors: int, backend: str | None, spare: bool) -> tuple:
+    """What a cached launch depends on, besides layouts. The shape is here to keep the lists of launches short."""
     scope = scoped_backends.get()
     return call[0].shape, call[tensors:], backend, spare, scope, _environment(_BACKEND), _environment(_ISA)
 
 
-class Plan:
+class CachedLaunch:
     """How to repeat one call on other tensors of the same layouts. `run` is written for speed."""
 
     def __init__(self, op: "Op", given: Call, ran: Call, backend: str, make: Make | None) -> None:
         """`given` is the call as the caller made it, and `ran` as the backend took it. `make` leaves outputs alone."""
-        self._backends, self._name, self._backend = op.backends, backend, op.backends[backend]
-        run, self._call_type, self._make = self._backend.run, type(ran), make
+        self._backends = op.backends
+        self._name = backend
+        self._backend = op.backends[backend]
+        run = self._backend.run
+        self._call_type = type(ran)
+        self._make = make
         self._run = self._backend.repeater(ran) if self._backend.repeater else run
         self._launch = run.bind(ran[0].device) if isinstance(run, Compiled) else None
         self._blank = [None if isinstance(value, Tensor) else value for value in ran]
@@ -65,7 +69,8 @@ class Plan:
         outputs = [i for i, name in enumerate(ran._fields) if name in op.outputs and ran[i] is not None]
         # An output that is an input, as most are, needs no checks of its own.
         twins = {i: j for i in outputs for j in slots if j not in outputs and given[i] is given[j] is ran[j]}
-        self._twins, distinct = list(twins.items()), [i for i in slots if i not in twins]
+        self._twins = list(twins.items())
+        distinct = [i for i in slots if i not in twins]
         self._guards = [(i, _guard(given[i]), layouts[i]) for i in distinct]
         self._absent = [i for i, value in enumerate(given) if value is None]
         self._views = [(i, ran[i].shape) for i in slots if given[i].shape != ran[i].shape]
@@ -77,14 +82,15 @@ class Plan:
         self._distances: list[tuple[int, int, int]] = []
         self._apart: list[tuple[int, int, int, int]] = []
         for i, j in itertools.product([twins.get(i, i) for i in outputs if i in slots], distinct):
-            (low, high), distance = overlap_range(given[i], given[j]), given[j].data_ptr() - given[i].data_ptr()
+            low, high = overlap_range(given[i], given[j])
+            distance = given[j].data_ptr() - given[i].data_ptr()
             if not low < distance < high:
                 self._apart.append((i, j, low, high))
             elif i != j:
                 self._distances.append((i, j, distance))
 
     def run(self, call: Call) -> list[Tensor] | None:
-        """The results, or None if this plan does not fit the call."""
+        """The results, or None if this launch does not fit the call."""
         for i in self._absent:
             if call[i] is not None:
                 return None
@@ -166,7 +172,10 @@ def _guards_work() -> bool:
 
 def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int]:
     """The quickest way to make another such output, and which of the call's tensors to pass to it."""
-    shape, strides, dtype, device = out.shape, out.stride(), out.dtype, out.device
+    shape = out.shape
+    strides = out.stride()
+    dtype = out.dtype
+    device = out.device
     if out.is_cpu and out.nbytes >= _buffers.SMALLEST:
         return lambda _: _buffers.empty(shape, dtype, device), 0
     for i, like in enumerate(call[:2]):
@@ -176,10 +185,10 @@ def _allocator(out: Tensor, call: Call) -> tuple[Callable[[Tensor], Tensor], int
 
 
 def _minds_alignment(op: "Op", call: Call, backend: str) -> bool:
-    return op.is_tried(backend, call) or not call[0].is_cpu
+    return op.is_self_checked(backend, call) or not call[0].is_cpu
 
 
-def can_plan(op: "Op", given: Call, ran: Call, backend: str) -> bool:
+def can_cache(op: "Op", given: Call, ran: Call, backend: str) -> bool:
     """Whether nothing but layouts decided how this call ran."""
     for before, after in zip(given, ran, strict=True):
         if not isinstance(before, Tensor):
@@ -188,5 +197,5 @@ def can_plan(op: "Op", given: Call, ran: Call, backend: str) -> bool:
         has_checked_values = before.is_cpu and not before.is_floating_point()
         if was_copied or has_checked_values or (_minds_alignment(op, ran, backend) and before.data_ptr() % 16):
             return False
-    # A kernel first met during graph capture has yet to pass its trial.
+    # A kernel first met during graph capture has yet to pass its self-check.
     return _guards_work() and not (ran[0].is_cuda and torch.cuda.is_current_stream_capturing())

@@ -13,11 +13,12 @@ from . import _cards, _tables
 from ._arguments import check_tensor, shape_error
 from ._backends import KERNEL_BACKENDS, Backend, Call, Make, backend_order, check_name, default_backend
 from ._buffers import empty
+from ._launch_cache import CachedLaunch, can_cache, is_plain, is_watched, launch_key
 from ._layout import check_outputs, conform, finished
-from ._plans import Plan, can_plan, is_plain, is_watched, plan_key
-from ._trial import Sampler, layout_class, run_trial
+from ._self_check import RandomInputs, layout_class, self_check
 
-_MAX_KEYS, _MAX_PLANS_PER_KEY = 512, 16
+_MAX_KEYS = 512
+_MAX_LAUNCHES_PER_KEY = 16
 
 _library = torch.library.Library("ditfuse", "DEF")
 
@@ -34,13 +35,13 @@ class Op(abc.ABC):
     # Each output, with the inputs that a kernel can overwrite with it in place.
     outputs: ClassVar[dict[str, tuple[str, ...]]]
     backend_names: ClassVar[tuple[str, ...]] = KERNEL_BACKENDS
-    # How far a kernel on trial may be from the reference: relative RMS error, in units of the dtype's epsilon.
-    trial_tolerance: ClassVar[float] = 0.25
+    # How far a kernel under self-check may be from the reference: relative RMS error, in units of the dtype's epsilon.
+    self_check_tolerance: ClassVar[float] = 0.25
 
     def __init__(self, **backends: Backend) -> None:
         self.backends = backends
         self._verdicts: dict[tuple, str | None] = {}
-        self._plans: dict[tuple, tuple[Plan, ...]] = {}
+        self._launches: dict[tuple, tuple[CachedLaunch, ...]] = {}
         self._tensors = self.schema.count("Tensor")
         _library.define(f"{self.name}({self.schema}, str? backend) -> ()")
         _library.impl(self.name, self._execute, "CompositeExplicitAutograd")
@@ -60,7 +61,7 @@ class Op(abc.ABC):
         """The sizes and flags that select a kernel. Never a length."""
 
     @abc.abstractmethod
-    def sample(self, call: Call, draw: Sampler) -> Call:
+    def sample(self, call: Call, draw: RandomInputs) -> Call:
         """A small random call of the same variant."""
 
     def sample_kind(self, call: Call) -> tuple:
@@ -86,7 +87,8 @@ class Op(abc.ABC):
         return sorted(names, key=lambda name: self.backends[name].outpaced(call))
 
     def order(self, call: Call) -> list[str]:
-        names, device = self.fixed_order(call), call[0].device
+        names = self.fixed_order(call)
+        device = call[0].device
         if _tables.tables_for(device) and (race := _tables.race_for(device, self.form(call), self.lengths(call))):
             winner = [race.winner] if race.winner in self.exact_backends() else []
             return [name for name in dict.fromkeys(winner + names) if name not in race.struck]
@@ -95,8 +97,8 @@ class Op(abc.ABC):
     def exact_backends(self) -> list[str]:
         return [name for name, backend in self.backends.items() if not backend.lossy]
 
-    def forget_plans(self) -> None:
-        self._plans.clear()
+    def forget_launches(self) -> None:
+        self._launches.clear()
 
     def __call__(self, call: Call, backend: str | None, spare: bool = False) -> list[Tensor]:
         """Fill the call's outputs, allocating those that it lacks, and return the ones that it makes.
@@ -104,17 +106,18 @@ class Op(abc.ABC):
         With `spare`, its outputs are only on offer: a backend that allocates its own results returns those.
         """
         if torch.compiler.is_compiling() or is_watched():
-            return self._unplanned(call, backend, spare, None)
+            return self._uncached(call, backend, spare, None)
         try:
-            plans = self._plans.get(key := plan_key(call, self._tensors, backend, spare), ())
+            launches = self._launches.get(key := launch_key(call, self._tensors, backend, spare), ())
         except (AttributeError, TypeError):  # Not a tensor, or not hashable: the checks will name it.
-            key, plans = None, ()
-        for plan in plans:
-            if results := plan.run(call):
+            key = None
+            launches = ()
+        for launch in launches:
+            if results := launch.run(call):
                 return results
-        return self._unplanned(call, backend, spare, key)
+        return self._uncached(call, backend, spare, key)
 
-    def _unplanned(self, original: Call, backend: str | None, spare: bool, key: tuple | None) -> list[Tensor]:
+    def _uncached(self, original: Call, backend: str | None, spare: bool, key: tuple | None) -> list[Tensor]:
         call, results = self.checked(original)
         if not isinstance(backend, str) or backend not in self.backends:
             check_name(backend or "auto", self.backend_names)
@@ -138,14 +141,14 @@ class Op(abc.ABC):
         arguments = [outs.get(name, value) for name, value in zip(call._fields, call, strict=True)]
         if key is not None and is_plain(call, self._tensors):
             placed = not spare and any(out is not None for out in given)
-            return self._run_and_plan(original, self.call_type(*arguments), backend, key, placed, spare)
+            return self._run_and_cache(original, self.call_type(*arguments), backend, key, placed, spare)
         self._registered(*arguments, backend)
         if staged:
             wanted = dict(zip(self.outputs, given, strict=True))
             return [made if wanted[name] is None else wanted[name].copy_(made) for name, made in outs.items()]
         return list(outs.values())
 
-    def _run_and_plan(
+    def _run_and_cache(
         self, original: Call, call: Call, backend: str | None, key: tuple, placed: bool, spare: bool
     ) -> list[Tensor]:
         name, conformed, staged = self._choose(call, backend)
@@ -155,11 +158,11 @@ class Op(abc.ABC):
             results = [result for result in make(conformed) if result is not None]
         else:
             results = self._fill(call, name, conformed, staged)
-        if name != "torch" and conformed is call and can_plan(self, original, call, name):
-            if len(self._plans) >= _MAX_KEYS:
-                self._plans.clear()
-            plan = Plan(self, original, call, name, make)
-            self._plans[key] = (plan, *self._plans.get(key, ()))[:_MAX_PLANS_PER_KEY]
+        if name != "torch" and conformed is call and can_cache(self, original, call, name):
+            if len(self._launches) >= _MAX_KEYS:
+                self._launches.clear()
+            launch = CachedLaunch(self, original, call, name, make)
+            self._launches[key] = (launch, *self._launches.get(key, ()))[:_MAX_LAUNCHES_PER_KEY]
         return results
 
     def _differentiable(self, call: Call, given: list[Tensor | None]) -> list[Tensor]:
@@ -185,11 +188,12 @@ class Op(abc.ABC):
         if requested == "torch" or any(isinstance(value, Tensor) and value.numel() == 0 for value in call):
             return "torch", call, {}
         for name in self.order(call) if requested == "auto" else (requested,):
-            refusal, fault = self.refusal(name, call), None
+            refusal = self.refusal(name, call)
+            fault = None
             if not refusal:
                 conformed, staged = conform(call, self.outputs)
-                if self.is_tried(name, call):
-                    fault = self._trial_fault(name, conformed, warn=requested == "auto")
+                if self.is_self_checked(name, call):
+                    fault = self._self_check_fault(name, conformed, warn=requested == "auto")
                 if not fault:
                     return name, conformed, staged
             if requested != "auto":
@@ -212,16 +216,16 @@ class Op(abc.ABC):
     def refusal(self, name: str, call: Call) -> str | None:
         return self.backends[name].refusal(call) if name in self.backends else "this installation has no such kernels"
 
-    def is_tried(self, name: str, call: Call) -> bool:
-        return self.backends[name].needs_trial or _cards.card_of(call[0].device) is not None
+    def is_self_checked(self, name: str, call: Call) -> bool:
+        return self.backends[name].needs_self_check or _cards.card_of(call[0].device) is not None
 
-    def _trial_fault(self, name: str, call: Call, warn: bool) -> str | None:
+    def _self_check_fault(self, name: str, call: Call, warn: bool) -> str | None:
         device = call[0].device
         key = (name, device, self.variant(call), self.sample_kind(call), *map(layout_class, call))
         if key not in self._verdicts:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return None
-            fault = self._verdicts[key] = run_trial(self, self.backends[name], call)
+            fault = self._verdicts[key] = self_check(self, self.backends[name], call)
             if fault and warn:
                 message = f"the {name} kernel for {self.name} is not used on {device}: {fault}"
                 warnings.warn(f"{message}. The next backend takes over.", DitfuseWarning, stacklevel=2)
