@@ -5,6 +5,7 @@ Each contest gives its contenders by name: "ours", "eager" and "compiled". All r
 
 import copy
 import functools
+from unittest import mock
 
 import diffusers
 import torch
@@ -12,6 +13,7 @@ import transformers
 
 import ditfuse
 from ditfuse import ops
+from ditfuse.ops import _linear
 from ditfuse.pipelines import encoders
 from ditfuse.runtime.decoding import to_levels
 from support import families, inside
@@ -62,7 +64,11 @@ def wan(folder, device, precision, layers, height, width, frames):
     padded = [torch.nn.functional.pad(text, (0, 0, 0, 512 - text.shape[1])) for text in texts]
     shape = ours.family.latent_shapes(ours.check(["cat"], **request).options)["visual"]
     rivals = _eager_and_compiled(theirs, shape, prompt_embeds=padded[0], negative_prompt_embeds=padded[1], **request)
-    return {"ours": _sampling(ours, texts, **request), **rivals}
+    sample = _sampling(ours, texts, **request)
+    if device.type == "cpu" and precision == "fp32" and _linear._ONEDNN_LEADS:
+        # This shows how much of the lead is only a better choice of library.
+        rivals["ours on MKL"] = mock.patch.object(_linear, "_ONEDNN_LEADS", False)(sample)
+    return {"ours": sample, **rivals}
 
 
 def wan_approximately(folder, device, layers, frames, variants):

@@ -160,7 +160,7 @@ def described(name, result):
 
 
 def chart(results, heading):
-    """Bars on a logarithmic scale, each with its spread, and a mark at the goal."""
+    """Bars on a logarithmic scale, each with its spread."""
     left, y, shapes = 270, 62, [f'<text x="10" y="20" font-size="14">{escape(heading)}</text>']
 
     def x(ratio):
@@ -168,9 +168,8 @@ def chart(results, heading):
 
     for name in filter(results.__contains__, RACES):
         shapes.append(f'<text x="10" y="{y + 10}">{escape(name)}</text>')
-        if goal := results[name]["goal"]:
-            goal = f'<path d="M{x(goal):.0f} {y - 3}v18" stroke="#cf222e" stroke-width="2"/>'
-        for peer, ratio in results[name]["times_faster"].items():
+        for peer in filter(results[name]["times_faster"].__contains__, ("eager", "compiled")):
+            ratio = results[name]["times_faster"][peer]
             (start, end), colour = sorted((x(1), x(ratio["median"]))), "#54aeff" if peer == "eager" else "#d0d7de"
             shapes += [
                 f'<rect x="{start:.0f}" y="{y}" width="{end - start:.0f}" height="12" fill="{colour}"/>',
@@ -178,9 +177,8 @@ def chart(results, heading):
                 f'<text x="{max(x(ratio["high"]), x(1)) + 6:.0f}" y="{y + 10}">{ratio["median"]:.2f}</text>',
             ]
             y += 14
-        shapes.append(goal or "")
         y += 10
-    key = "Times faster than the peer: eager in blue, compiled in grey. Black is the spread, and red the goal."
+    key = "Times faster than the peer: eager in blue, compiled in grey. The black line is the spread."
     shapes += [f'<text x="10" y="40">{key}</text>', f'<path d="M{x(1):.0f} 54V{y}" stroke="black"/>']
     shapes += [f'<text x="{x(tick) - 3:.0f}" y="{y + 14}">{tick}</text>' for tick in (1, 2, 4, 8, 16)]
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{y + 24}" font-family="sans-serif" '

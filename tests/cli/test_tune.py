@@ -167,7 +167,7 @@ def notes_on(pipe, **options):
 
 def test_an_approximation_that_is_slower_at_the_requested_size_gets_a_warning(pipe):
     assert not notes_on(pipe, sparse_attention="tile", quantization="fp8")
-    form = lambda kind: costs.form_of(kind, pipe.dit.outline.width, pipe.dit.dtype)  # noqa: E731
+    form = lambda kind: costs.form_of(kind, pipe.family.dit.model.width, pipe.family.dit.dtype)  # noqa: E731
     tuning.write_table(
         Measurement(form("sparse"), [32], {"exact": 10, "half masked": 8, "reordering": 3}),
         Measurement(form("fp8"), [32], {"exact": 10, "approximate": 15}),

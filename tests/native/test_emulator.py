@@ -45,7 +45,7 @@ def altered(tmp_path, name, old, new):
 def test_a_removed_barrier_or_wait_is_caught(tmp_path, monkeypatch, platform, line):
     without = altered(tmp_path, "attention.cu", line, line.partition(";")[2])
     q, k, v = torch.randn(3, 1, 130, 1, 64).half()
-    monkeypatch.setattr(ATTENTION, "_trial_fault", lambda *args, **kwargs: None)
+    monkeypatch.setattr(ATTENTION, "_self_check_fault", lambda *args, **kwargs: None)
     emulation.install(emulation.load(platform), monkeypatch)
     checks.attention(platform, q, k, v)
     emulation.install(emulation.load(platform, without), monkeypatch)
@@ -75,7 +75,7 @@ def test_a_fault_in_the_hopper_kernel_is_caught(tmp_path, monkeypatch, fault):
     q, (k, v), kv_lens = torch.randn(1, 128, 1, 128).half(), torch.randn(2, 1, 640, 1, 128).half(), torch.tensor([600])
     cache = v.clone().index_fill_(1, torch.arange(600, 640), torch.nan)
     exact = formulas.attention(q.double(), k.double(), v.double(), kv_lens=kv_lens)[0]
-    monkeypatch.setattr(ATTENTION, "_trial_fault", lambda *args, **kwargs: None)
+    monkeypatch.setattr(ATTENTION, "_self_check_fault", lambda *args, **kwargs: None)
 
     def is_right(module):
         emulation.install(module, monkeypatch)

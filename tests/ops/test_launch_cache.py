@@ -125,7 +125,7 @@ def test_a_torch_whose_guards_have_changed_only_loses_the_cache(checked, monkeyp
 
 
 def test_ever_new_lengths_do_not_grow_the_cache(monkeypatch):
-    monkeypatch.setattr(_op, "_MAX_KEYS", 4)
+    monkeypatch.setattr(_dispatch, "_MAX_KEYS", 4)
     for tokens in range(1, 12):
         ops.norm_modulate(random(1, tokens, 8))
     assert 0 < len(NORM._launches) <= 4

@@ -108,7 +108,7 @@ def test_the_authors_single_pass_with_and_without_their_lora(case, tmp_path):
             x, dit = stored["forward.input"].transpose(1, 2), dit_of(pipeline).load()
             ours = dit(
                 x,
-                stored["forward.timestep"].flatten(),
+                stored["forward.timestep"].unique(),
                 padded_text(stored["forward.prompt_embeds"]),
                 Context(),
             )
@@ -250,6 +250,19 @@ def test_ctrl_c_keeps_what_was_made(tiny, tmp_path, monkeypatch, capsys, request
     request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     monkeypatch.setattr(progress.Progress, "on_progress", interrupt)
     assert command(tiny("longlive"), "--prompt=cat", "--num-frames=1000001", "--output-path", tmp_path) == 130
+    (name,) = os.listdir(tmp_path)
+    assert capsys.readouterr().out.split() == [str(tmp_path / name)]
+    with av.open(str(tmp_path / name)) as file:
+        assert len(list(file.decode(video=0))) == 13
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_file_is_being_finished_waits_for_it(tiny, tmp_path, monkeypatch, capsys, request, sent):
+    usual = signal.default_int_handler if sent == signal.SIGINT else signal.SIG_DFL
+    request.addfinalizer(functools.partial(signal.signal, sent, signal.signal(sent, usual)))
+    monkeypatch.setattr(os, "fsync", lambda _: signal.getsignal(sent)(sent, None))
+    monkeypatch.setattr(signal, "raise_signal", lambda number: signal.getsignal(number)(number, None))
+    assert command(tiny("longlive"), "--prompt=cat", "--num-frames=13", "--output-path", tmp_path) == 130
     (name,) = os.listdir(tmp_path)
     assert capsys.readouterr().out.split() == [str(tmp_path / name)]
     with av.open(str(tmp_path / name)) as file:

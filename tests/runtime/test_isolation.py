@@ -5,18 +5,22 @@ import gc
 import os
 import random
 import shutil
+import subprocess
 import sys
 import traceback
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ditfuse
 from ditfuse import InputError, RunError
 from ditfuse.io.tensors import Stored
+from ditfuse.runtime import component, torch_settings
 from support import recorded
 from support.families import DISTINCT, guided_request, picture
 from support.inside import dit_of
@@ -194,6 +198,33 @@ def test_a_preview_changes_nothing_even_with_the_step_cache_and_an_offloaded_dit
     assert same(output, ditfuse.load(tiny_wan).generate("cat", **request)) and same(previews[-1], output)
 
 
+def test_on_step_may_wait_for_a_thread_that_uses_the_pipeline_and_is_not_disturbed_by_it(tiny_wan, tmp_path):
+    lora = save_lora(tiny_wan, tmp_path / "lora.safetensors")
+    pipeline = ditfuse.load(tiny_wan, **PLACEMENTS["whole"])
+    expected = pipeline.generate("cat", **CLIP)
+    previews = []
+
+    def preview(latents):
+        pipeline.set_lora(lora)
+        pipeline.generate("dog", quantization="fp8", **CLIP)
+        previews.append(pipeline.decode(latents))
+
+    with ThreadPoolExecutor(1) as pool:
+        output = pipeline.generate("cat", on_step=lambda *step: pool.submit(preview, step[2]).result(60), **CLIP)
+    assert same(output, expected) and same(previews[-1], expected) and output.settings == expected.settings
+
+
+def test_a_finished_stream_takes_no_new_prompt(tiny):
+    pipeline = loader(tiny, "longlive")()
+    finished, running = (pipeline.stream("cat", **REQUESTS["longlive"]) for _ in range(2))
+    while not next(finished).final:
+        pass
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, running).result()
+    pipeline.set_prompt("dog")
+    assert next(running).settings["prompt_changes"] == [{"block": 1, "prompt": "dog"}]
+
+
 def test_a_lora_set_in_on_step_serves_the_rest_of_that_request_and_is_recorded(tiny_wan, tmp_path):
     first, second = (str(save_lora(tiny_wan, tmp_path / f"{name}.safetensors")) for name in ("a", "bb"))
     pipeline = ditfuse.load(tiny_wan, lora_path=first)
@@ -256,7 +287,7 @@ def test_torchs_global_settings_change_no_result_and_are_left_alone(tiny, odd_to
     expected = load().generate(recorded.PROMPT, **request)
     state = odd_torch(torch.float64 if name == "z-image" else torch.bfloat16)
     seen = set()
-    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
         output = load().generate(recorded.PROMPT, on_step=lambda *_: seen.add(torch_state()), **request)
     assert same(output, expected) and seen == {state} == {torch_state()}
 
@@ -270,6 +301,32 @@ def test_two_pipelines_in_two_threads_leave_torchs_settings_alone(tiny_wan, odd_
     with ThreadPoolExecutor(2) as pool:
         assert all(same(*pair) for pair in pool.map(generate, ("fp32", "bf16")))
     assert torch_state() == state
+
+
+def test_a_setting_that_another_thread_changes_during_a_request_stays_changed(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    with torch_settings.pinned():
+        torch.backends.cudnn.benchmark = True
+    assert torch.backends.cudnn.benchmark
+
+
+def test_an_inherited_precision_is_still_inherited_after_a_request():
+    script = """
+import torch
+from ditfuse.runtime.torch_settings import pinned
+torch.backends.fp32_precision = "tf32"
+with pinned():
+    print(torch.backends.mkldnn.conv.fp32_precision)
+print(torch.backends.mkldnn.conv.fp32_precision)
+torch.backends.fp32_precision = "ieee"
+print(torch.backends.mkldnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "ieee",
+        "tf32",
+        "ieee",
+        "ieee",
+    ]
 
 
 def test_paths_are_resolved_when_they_are_given(tiny_wan, tmp_path, monkeypatch):
@@ -297,6 +354,23 @@ def test_a_change_whose_files_were_touched_changes_nothing(own_wan, tmp_path):
         with pytest.raises(RunError, match="has changed since it was opened"):
             change()
         assert pipeline.alive and pipeline.loras == () and same(pipeline.generate("cat", **CLIP), expected)
+
+
+def test_health_says_no_if_the_usual_weights_were_given_up_and_their_files_touched(own_wan):
+    pipeline = ditfuse.load(own_wan)
+    pipeline.generate("cat", quantization="fp8", **CLIP)
+    touch_a_shard(own_wan)
+    with pytest.raises(RunError, match="has changed since it was opened"):
+        pipeline.generate("cat", **CLIP)
+    assert not pipeline.alive
+
+
+def test_an_interrupt_while_layers_are_being_quantised_leaves_none_so(tiny_wan):
+    pipeline = ditfuse.load(tiny_wan)
+    expected = pipeline.generate("cat", **CLIP)
+    with mock.patch.object(component, "WeightGroup", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        pipeline.generate("cat", quantization="fp8", **CLIP)
+    assert same(pipeline.generate("cat", **CLIP), expected)
 
 
 @pytest.mark.parametrize("lasting", [False, True])

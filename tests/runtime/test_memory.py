@@ -14,12 +14,15 @@ from ditfuse.io import state_dict
 from ditfuse.io.state_dict import Delta
 from ditfuse.io.tensors import Stored
 from ditfuse.options import EngineOptions, parse_options
+from ditfuse.pipelines import open_pipeline
 from ditfuse.runtime import device as devices
 from ditfuse.runtime import memory, offload, quant
+from ditfuse.runtime.component import Placement
 from serve.harness import hosted
 from support.counting import META, Counted
 from support.families import guided_request, picture
 from support.inside import dit_of
+from support.loras import save_lora
 from support.released_sizes import LiveBytes, released_folder, without_files
 
 GIB = 2**30
@@ -210,8 +213,36 @@ def test_an_image_that_would_not_fit_is_encoded_in_tiles(tiny):
     request = {**guided_request("wan2.1-i2v"), "image_path": picture(768, 32), "height": 32, "width": 768}
     with pytest.warns(DitfuseWarning, match="image is encoded in tiles"):
         output = ditfuse.load(tiny("wan2.1-i2v"), device="cpu", max_memory="12MB").generate("cat", **request)
+    whole = ditfuse.load(tiny("wan2.1-i2v"), device="cpu").generate("cat", **request)
+    assert output.settings["image_tiling"] and 0 < (output.latents - whole.latents).norm() < 0.02 * whole.latents.norm()
     asked = ditfuse.load(tiny("wan2.1-i2v"), device="cpu", vae_tiling=True).generate("cat", **request)
-    assert output.settings["image_tiling"] and torch.equal(output.latents, asked.latents)
+    assert "image_tiling" not in asked.settings and torch.equal(asked.latents, whole.latents)
+
+
+def test_a_copy_in_ram_outlasts_a_request_for_which_the_dit_is_resident(tiny_wan, monkeypatch):
+    dit = dit_of(ditfuse.load(tiny_wan, device="cpu"))
+    expected = {name: tensor.clone() for name, tensor in dit.load().state_dict().items()}
+    offloaded = Placement("whole", in_host_memory=True)
+    dit.configure(None, dit.deltas, offloaded)
+    dit.stage()
+    monkeypatch.setattr(Stored, "read_bytes", lambda *_: pytest.fail("weights were read"))
+    for placement in (Placement(), offloaded, Placement()):
+        dit.configure(None, dit.deltas, placement)
+        torch.testing.assert_close(dit.load().state_dict(), expected, rtol=0, atol=0)
+
+
+def test_decoding_alone_loads_no_dit_even_if_a_lora_is_named(tiny_wan, tmp_path):
+    engine = parse_options(EngineOptions(), {"lora_path": save_lora(tiny_wan, tmp_path / "lora.safetensors")})
+    pipeline = open_pipeline(tiny_wan, engine)
+    pipeline.prepare(pipeline.check_latents(torch.zeros(1, pipeline.family.vae.model.channels, 1, 2, 2)))
+    assert [component.spec.name for component in pipeline.weights if component.is_loaded] == ["vae"]
+
+
+def test_steps_that_are_too_many_for_a_table_are_not_counted_as_one(tiny):
+    pipeline = ditfuse.load(tiny("qwen-image"), device="cpu")
+    options = (pipeline.check(["cat"], num_inference_steps=steps).options for steps in (2, 100, 1000))
+    two, tabled, untabled = (pipeline.family.dit_bytes(each, 64, 1) for each in options)
+    assert untabled <= two < tabled
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Work that is done once, or not waited for, with no change to the result."""
 
 import collections
+import copy
 import functools
 
 import pytest
@@ -12,7 +13,7 @@ import ditfuse
 from ditfuse import DitfuseWarning, InputError
 from ditfuse.runtime import cuda_graph, sampling
 from support import graphs as stand_in
-from support import inside
+from support import inside, recorded
 from support.families import DISTINCT, assert_parity, guided_request
 from support.inside import dit_of, encode
 from support.loras import save_lora
@@ -196,6 +197,8 @@ def test_graphs_that_were_asked_for_run_or_say_why_not(tiny_wan, monkeypatch):
         ("wan2.2-ti2v", "aot_eager", {"dit_layerwise_offload": True}),
         ("z-image", "aot_eager", {"quantization": "fp8"}),
         ("flux.2-klein-base", "aot_eager", {"step_cache": 9, "sparse_attention": "tile"}),
+        ("qwen-image", "eager", {}),
+        ("flux.1-dev", "eager", {}),
         pytest.param("flux.2-klein-base", "inductor", {}, marks=pytest.mark.slow),
     ],
 )
@@ -215,3 +218,21 @@ def test_torch_compile_gives_the_same_and_blocks_share_their_code(tiny, monkeypa
     count = len(compiled)
     pipeline.generate("cat", **request, seed=1)
     assert 2 <= count == len(compiled) <= 8
+
+
+@pytest.mark.parametrize("name", ["wan2.1-i2v", "longlive"])
+def test_no_block_after_the_first_two_compiles_anything(tiny, monkeypatch, name):
+    def graphs_at_depth(depth):
+        made = []
+        torch.compiler.reset()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "compile", functools.partial(torch.compile, backend=lambda g, _: made.append(g) or g))
+            files = {"transformer_path": tiny(name) / "longlive.pt"} if name == "longlive" else {}
+            dit = dit_of(pipeline := on_cpu(tiny(name), **files)).module
+            dit.blocks.extend(copy.deepcopy(dit.blocks[0]) for _ in range(depth - len(dit.blocks)))
+            for block in dit.blocks:
+                block.forward = torch.compile(block.forward)
+            pipeline.generate("cat", **recorded.CASES[name][1])
+        return len(made)
+
+    assert graphs_at_depth(2) == graphs_at_depth(5) > 0

@@ -103,7 +103,7 @@ class Counted:
         options = request.options
         if hasattr(family, "encoders"):
             family.encoders._device = META
-        text = tree_map_only(torch.Tensor, _to_host, family.encode(weights, [self._tokens])[0])
+        text = tree_map_only(torch.Tensor, _to_host, next(iter(family.encode(weights, [self._tokens]))))
         yield "text_encoder"
         image = None
         if request.images:

@@ -95,7 +95,9 @@ def single_file(source: str) -> Path:
         on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and not repo.lower().endswith(SUFFIXES)
         if not on_hub or os.path.exists(source.split("/")[0]) or ".." in inside.split("/"):
             raise InputError(f"{source} does not exist; give a file, or one on the Hub as owner/name/file")
-        inside = inside or _only([name for name in _hub_files(repo) if name.lower().endswith(SUFFIXES)], source)
+        if not inside:
+            names = _from_hub(repo, "list_repo_files")
+            inside = _only([name for name in names if name.lower().endswith(SUFFIXES)], source)
         path = _snapshot(repo, None, [re.sub(r"([*?[])", r"[\1]", inside), "adapter_config.json"]) / inside
         if not path.is_file():
             raise InputError(f"{repo} on the Hub has no {inside}")
@@ -111,10 +113,6 @@ def _only(files: list[str], source: str) -> str:
     if len(files) != 1:
         raise InputError(f"{source} has {len(files)} files of weights; name one: {listed(files, 8)}".rstrip(": "))
     return files[0]
-
-
-def _hub_files(repo: str) -> list[str]:
-    return _from_hub(repo, "list_repo_files")
 
 
 def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:

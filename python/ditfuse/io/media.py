@@ -79,6 +79,7 @@ def writing(path: Path, first: Media, total: int, quality: int | None = None) ->
         chunks: list[Media] = []
         yield chunks.append
         whole: Any = SimpleNamespace(**{**vars(first), **joined(chunks)})
+        settings |= chunks[-1].settings
         if suffix == ".safetensors":
             _write_tensors(whole, partial, settings)
         else:

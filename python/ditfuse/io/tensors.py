@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -120,15 +121,15 @@ def read_together(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
         return _read_chunks(chunks, stream)
     # Neighbouring chunks stay with one reader, so that the system's read-ahead serves it.
     share = -(-len(chunks) // readers)
-    with ThreadPoolExecutor(readers, "ditfuse-read") as pool:
+    # A new thread starts on GPU 0, and would open a context there.
+    select = functools.partial(torch.cuda.set_device, device) if stream else None
+    with ThreadPoolExecutor(readers, "ditfuse-read", select) as pool:
         for work in [pool.submit(_read_chunks, chunks[at : at + share], stream) for at in range(0, len(chunks), share)]:
             work.result()
 
 
 def _read_chunks(chunks: Sequence[tuple[Stored, int, Tensor]], stream: torch.cuda.Stream | None) -> None:
     """Each is a stored tensor, a byte to start from, and a target. What must be converted or uploaded is staged."""
-    if stream:
-        torch.cuda.set_device(stream.device)  # A new thread starts on GPU 0, and would open a context there.
     with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
         staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=stream is not None)
         for stored, skip, target in chunks:

@@ -74,6 +74,7 @@ class Context:
         self.step = 0
         self._cache: dict[Hashable, Any] = {}
 
+    @torch.compiler.disable  # A compiled block must not depend on what the cache holds.
     def once(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
         """A value that is the same at every step. The key is usually the module that makes it."""
         if key not in self._cache:

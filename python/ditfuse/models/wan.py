@@ -143,8 +143,7 @@ class WanBlock(nn.Module):
             attention.norm_rope(q, k, layout.rope, k)
             y = layout.sequence.attention(q, k, v)
         else:
-            last = self.layer == self.config.num_layers - 1
-            y = cond.causal.attention(self.layer, last, (q, k, v), attention.norm_rope, layout)
+            y = self._causal_attention((q, k, v), cond.causal, layout)
             if y is None:
                 return
         del q, k, v
@@ -162,6 +161,11 @@ class WanBlock(nn.Module):
         ops.residual_norm_modulate(x, cross_attn_out, None, ffn_scale, ffn_shift, eps=eps, index=index, out=(z, x))
         del cross_attn_out
         ops.gated_residual(x, self.ffn(z), ffn_gate, index=index, out=x)
+
+    @torch.compiler.disable  # It would be compiled again for every layer, and for every state of the cache.
+    def _causal_attention(self, qkv: tuple[Tensor, ...], causal: CausalBlock, layout: WanLayout) -> Tensor | None:
+        is_last = self.layer == self.config.num_layers - 1
+        return causal.attention(self.layer, is_last, qkv, self.self_attention.norm_rope, layout)
 
 
 # diffusers' names, and the authors'.

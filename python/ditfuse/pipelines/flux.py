@@ -1,6 +1,6 @@
 """FLUX.1 (dev, schnell) and FLUX.2 (dev, klein). Their DiTs attend to the text's padding, so it is encoded too."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,14 +59,12 @@ class Flux(ImageFamily):
         short = encoders.tokenize(self.clip_tokenizer, prompt, clip_len, None, padding="max_length")
         return short, encoders.tokenize(self.t5_tokenizer, prompt, TEXT_LEN, "FLUX.1", padding="max_length")
 
-    def encode(self, weights: WeightStore, tokens: Sequence[tuple[Tokens, Tokens]]) -> list[tuple[Tensor, Tensor]]:
+    def encode(self, weights: WeightStore, tokens: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tensor, Tensor]]:
         clip, t5 = weights.use(self.clip, self.t5)
-        encodings = []
         for short, whole in tokens:
             pooled = clip(short.inputs(self.device)["input_ids"]).pooler_output
             states = t5(whole.inputs(self.device)["input_ids"]).last_hidden_state
-            encodings.append((states.to(self.dit.dtype), pooled))
-        return encodings
+            yield states.to(self.dit.dtype), pooled
 
     def stage(self, timestep: float, options: SamplingOptions) -> Stage:
         return Stage((self.dit,), options.true_cfg_scale if self.is_guided(options) else None)
@@ -111,10 +109,10 @@ class Flux2(ImageFamily):
         options = {"padding": "max_length", "add_special_tokens": self._is_klein}
         return encoders.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id, **options)
 
-    def encode(self, weights: WeightStore, tokens: Sequence[Tokens]) -> list[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
-        states = [encoders.hidden_states(model, text.inputs(self.device), self._layers) for text in tokens]
-        return [text.to(self.dit.dtype) for text in states]
+        for text in tokens:
+            yield encoders.hidden_states(model, text.inputs(self.device), self._layers).to(self.dit.dtype)
 
     def cond(self, text: Tensor, image: Any, options: SamplingOptions) -> MMDiTCond:
         guidance = torch.full((1,), float(options.guidance_scale), device=self.device)

@@ -83,7 +83,9 @@ class Ming(ImageFamily):
         prompts = request.prompts or (supplied.prompts if supplied else [])
         for prompt in prompts:
             supplied.read(prompt) if supplied else self.tokenizer.ids(prompt)
-        return request._replace(prompts=prompts, options=options)
+        paths = {name: getattr(options, name) for name in ("condition_path", "save_condition_path")}
+        resolved: dict[str, Any] = {name: os.path.abspath(path) for name, path in paths.items() if path}
+        return request._replace(prompts=prompts, options=dataclasses.replace(options, **resolved))
 
     def _supplied(self, path: str) -> condition_files.ConditionFile:
         return condition_files.ConditionFile(Path(path), self.dit.model.config.cap_feat_dim)

@@ -1,6 +1,6 @@
 """Qwen-Image."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,10 +45,10 @@ class QwenImage(ImageFamily):
     def tokenize(self, prompt: str) -> encoders.Tokens:
         return encoders.tokenize(self.tokenizer, TEMPLATE.format(prompt), PREAMBLE_TOKENS + TEXT_LEN, self.model_id)
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> list[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
-        states = [encoders.hidden_states(model, text.inputs(self.device)) for text in tokens]
-        return [text[:, PREAMBLE_TOKENS:].to(self.dit.dtype) for text in states]
+        for text in tokens:
+            yield encoders.hidden_states(model, text.inputs(self.device))[:, PREAMBLE_TOKENS:].to(self.dit.dtype)
 
     def cond(self, text: Tensor, image: Any, options: SamplingOptions) -> MMDiTCond:
         return MMDiTCond(text)

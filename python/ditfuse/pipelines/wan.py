@@ -3,7 +3,7 @@
 import dataclasses
 import html
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ftfy
@@ -126,9 +126,10 @@ class WanLineage(Family):
             note(f"the demo is an install check, and knows only these words: {DEMO_WORDS}")
         return tokens
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> list[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
-        return [model(**text.inputs(self.device)).last_hidden_state.to(self.dit.dtype) for text in tokens]
+        for text in tokens:
+            yield model(**text.inputs(self.device)).last_hidden_state.to(self.dit.dtype)
 
     def image_frames(self, options: SamplingOptions) -> int:
         return options.num_frames if self.needs_image else 1

@@ -1,6 +1,6 @@
 """Z-Image and Z-Image-Turbo."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,10 @@ class ZImage(ImageFamily):
         text = encoders.chat(self.tokenizer, prompt, thinking=True)
         return encoders.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id)
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> list[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
-        return [encoders.hidden_states(model, text.inputs(self.device)).to(self.dit.dtype) for text in tokens]
+        for text in tokens:
+            yield encoders.hidden_states(model, text.inputs(self.device)).to(self.dit.dtype)
 
     def guide(self, cond: Tensor, uncond: Tensor, scale: float, options: SamplingOptions) -> Tensor:
         return guide(cond, uncond, scale, options.cfg_normalization)

@@ -1,5 +1,6 @@
 """One network of a pipeline: checked early, loaded when needed, and placed from outside its own code."""
 
+import contextlib
 import dataclasses
 import re
 import threading
@@ -102,6 +103,7 @@ class Component:
         self.version = 0  # It rises whenever the weights change or move.
         self._compiles = compiles and spec.is_dit
         self._loads = 0
+        self._is_module_altered = False
         self._groups: list[WeightGroup] = []
         self._offloader: LayerwiseOffloader | None = None
         self._grouped: dict[str | None, list[list[Weight]]] = {}
@@ -173,7 +175,8 @@ class Component:
     def configure(self, quantization: str | None, deltas: Deltas, placement: Placement) -> None:
         """Frees whatever the change outdates, and loads nothing new."""
         if placement != self.placement:
-            self.unload() if placement[1:] == self.placement[1:] else self.release()
+            # A resident component keeps its copy in RAM, since the next large request will offload it again.
+            self.unload() if placement.in_host_memory or placement.mode == "resident" else self.release()
             self.placement = placement
         if quantization != self.quantization or not self._groups:
             self._make_groups(quantization)
@@ -181,10 +184,11 @@ class Component:
             self._set_deltas(deltas)
 
     def _make_groups(self, quantization: str | None) -> None:
-        if self._groups:
+        if self._is_module_altered:
             self.release()
             self._groups = []
             self.module = self.spec.build()  # FSDP cannot be undone.
+        self._is_module_altered = True
         for weight in (weight for group in self.grouped(quantization) for weight in group):
             weight.deltas = self.deltas.get(weight.names[0], [])
             if isinstance(weight, quant.QuantizedWeight):
@@ -196,8 +200,9 @@ class Component:
                     layer.forward = torch.compiler.disable(layer.forward)
         for _, block in blocks_of(self.module) if self._compiles else ():
             block.forward = torch.compile(block.forward)
-        self._groups = [WeightGroup(self.module, weights, self.device) for weights in self.grouped(quantization)]
+        groups = [WeightGroup(self.module, weights, self.device) for weights in self.grouped(quantization)]
         self.quantization = quantization
+        self._groups = groups
 
     def _set_deltas(self, deltas: Deltas) -> None:
         """Weights are always the checkpoint's plus these, so taking one away restores every bit."""
@@ -235,7 +240,9 @@ class Component:
     def _copy_to_host(self) -> None:
         for group in self._moving_groups() if self.placement.in_host_memory else ():
             if group.host is None:
-                group.host = group.read(buffer_of(group.nbytes, "cpu", self.placement.pinned))
+                # Pinning opens a context on the current GPU.
+                with torch.cuda.device(self.device) if self.placement.pinned else contextlib.nullcontext():
+                    group.host = group.read(buffer_of(group.nbytes, "cpu", self.placement.pinned))
 
     def load(self) -> Any:
         """The module, ready to run."""

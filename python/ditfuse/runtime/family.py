@@ -2,7 +2,7 @@
 
 import abc
 import re
-from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ from .weights import WeightStore
 Latents = dict[str, Tensor]
 # From prompts to their encodings. Recent ones are remembered.
 Encode = Callable[[Sequence[str]], dict[str, Any]]
+# Every step's modulation is held at once up to this many steps. For Qwen-Image, that is 0.4 GiB a branch.
+MOST_TABLED_STEPS = 100
 
 
 class Stage(NamedTuple):
@@ -144,8 +146,8 @@ class Family(abc.ABC):
         """All that the encoders read. It is the key by which an encoding is remembered."""
 
     @abc.abstractmethod
-    def encode(self, weights: WeightStore, tokens: Sequence[Any]) -> list[Any]:
-        """Each one's encoding: a tensor, or a tuple of them."""
+    def encode(self, weights: WeightStore, tokens: Sequence[Any]) -> Iterable[Any]:
+        """Each one's encoding: a tensor, or a tuple of them. One that is yielded leaves the device at once."""
 
     def prompts_at_once(self, request: Request) -> int:
         """How many of a request's prompts are encoded before any is sampled."""
@@ -223,7 +225,8 @@ class Family(abc.ABC):
 
     def dit_bytes(self, options: SamplingOptions, tokens: int, branches: int) -> int:
         """The DiT's activations, where it runs so many tokens and branches."""
-        return self.dit.model.activation_values(tokens, branches, options.num_inference_steps) * self.dit.dtype.itemsize
+        steps = options.num_inference_steps if options.num_inference_steps <= MOST_TABLED_STEPS else 1
+        return self.dit.model.activation_values(tokens, branches, steps) * self.dit.dtype.itemsize
 
     def audio_bytes(self, options: SamplingOptions) -> int:
         return 0

@@ -101,11 +101,13 @@ def plan_request(
     quantization = weights.setup.quantization if only_decodes else options.quantization
     runs_here = {"dit": True, "expert": True, "vae": mesh.leads_replica}
     ours = [component for component in weights if runs_here.get(component.spec.role, mesh.rank == 0)]
+    if only_decodes:
+        ours = [c for c in ours if c.spec is family.vae or c.spec.name in weights.setup.plan.placements]
     entries = [Entry(c, c.sizes(quantization, c.spec.name in loras.deltas)) for c in ours]
     planner = Planner(family.engine, entries, weights, mesh)
     if only_decodes:
         planner.offload_no_less_than(weights.setup.plan)
-    elif request is None or len(request.prompts) == 1:
+    elif not family.is_causal and (request is None or len(request.prompts) == 1):
         planner.prefer_streaming_text()
     whole, in_tiles = (activation_bytes(family, options, request, mesh.degrees, tiled) for tiled in (False, True))
     certain = _certain_dit_bytes(family, options, mesh.degrees) if request else 0
@@ -188,9 +190,11 @@ class Planner:
         candidates = [dict(zip(_KINDS, modes, strict=True)) for modes in itertools.product(*self._choices.values())]
         needs = [self._weight_bytes(modes) for modes in candidates]
 
+        asked = {"vae"} if self._engine.vae_tiling else set()
+
         def needs_tiles(stage: str) -> bool:
             overflows = min(need[stage] for need in needs) + whole[stage] > room[stage]
-            return self._engine.vae_tiling or (overflows and in_tiles[stage] < whole[stage])
+            return stage in asked or (overflows and in_tiles[stage] < whole[stage])
 
         tiled = frozenset(stage for stage in room if _STAGES[stage] == "vae" and needs_tiles(stage))
         # Tiles in decoding change what lasts through the other stages too.
@@ -200,7 +204,7 @@ class Planner:
         least = {stage: needs[best][stage] + (certain if stage == "dit" else 0) for stage in room}
         self._check_fits(least)
         placements, description = self._place(candidates[best])
-        notes = [_TILING_NOTE.format(_TILED[stage]) for stage in sorted(tiled) if not self._engine.vae_tiling]
+        notes = [_TILING_NOTE.format(_TILED[stage]) for stage in sorted(tiled - asked)]
         if missing := max(shortfalls[best], default=0):
             notes.append(f"this request may not fit: it is estimated to need {readable(missing)} more memory")
         return MemoryPlan(placements, tiled, description, notes)
@@ -226,7 +230,7 @@ class Planner:
             moves = mode in ("whole", "layerwise")
             size = entry.total - entry.sizes.table
             in_host = moves and size <= spare
-            spare -= size * in_host
+            spare -= entry.component.host_bytes if mode == "resident" else size * in_host
             pinned = in_host and self._engine.pin_cpu_memory and self._device.type == "cuda"
             placements[name] = Placement(mode, in_host, pinned, self._mesh.shard_mesh if mode == "sharded" else None)
             source = f" from {'RAM' if in_host else 'disk'}" if moves else ""

@@ -21,6 +21,7 @@ from .output import Output, whole_outputs
 from .request import Request
 from .run import Callbacks, ProgressCallback, Run, StepCallback
 from .runner import Runner
+from .turns import Turns
 
 
 class LastTurn(NamedTuple):
@@ -46,8 +47,7 @@ class Pipeline:
         self.loras: tuple[loras.LoraChoice, ...] = ()
         self._is_prepared = False
         self._is_closed = False
-        self._lock = threading.RLock()
-        self._turns: list[Run | RemoteRun | None] = []  # It has several while `on_step` calls the pipeline.
+        self._turns = Turns()
         self._open_runs: dict[Run | RemoteRun, LastTurn] = {}
         self._ended_runs: collections.deque[Run | RemoteRun] = collections.deque()
 
@@ -98,6 +98,8 @@ class Pipeline:
 
         `on_progress(done, total)` is `on_step` without the latents, which ranks then need not send.
         """
+        if on_step and self.degrees.world == 1:  # Ranks must all do the same things in the same order.
+            on_step = self._turns.lending()(on_step)
         chunks = self._chunks(request, Callbacks(on_step, on_progress))
         next(chunks)  # It takes the LoRAs of this moment, and from here on is cleaned up even if it is never read.
         return chunks
@@ -116,7 +118,7 @@ class Pipeline:
                     if component.spec.is_dit:
                         component.check_files()
             self._select_loras(selection)
-            if isinstance(caller := self._turns[-2:][0], Run):
+            if isinstance(caller := self._turns.own_runs()[-2:][0], Run):
                 caller.adopt_loras()
 
     def remove_lora(self) -> None:
@@ -159,10 +161,10 @@ class Pipeline:
 
     def close(self) -> None:
         """Frees the weights and ends the ranks. The pipeline cannot be used again."""
-        with self._lock:
-            self._is_closed = True
-            if self._launcher:
-                self._launcher.close()
+        self._is_closed = True
+        if self._launcher:  # It does not wait, since the ranks may be hanging.
+            self._launcher.close()
+        with self._turns.taking():
             self._runner.close()
 
     def __enter__(self) -> "Pipeline":
@@ -192,7 +194,7 @@ class Pipeline:
             if not self._is_prepared:
                 raise InputError("call prepare() first")
             run = self._launcher.start(request, callbacks) if self._launcher else Run(self._runner, request, callbacks)
-            is_stream = len(self._turns) == 1
+            is_stream = len(self._turns.own_runs()) == 1
             self._open_runs[run] = LastTurn(threading.get_ident(), is_stream, time.monotonic_ns())
         try:
             yield None
@@ -202,33 +204,26 @@ class Pipeline:
                     chunk = next(run.chunks, None)
                 if chunk is None:
                     return
+                if chunk.final:  # Its reader may never come back, and it must not take another's new prompt.
+                    del self._open_runs[run]
                 yield chunk
         finally:
             # The garbage collector may get here in any thread, and in the middle of another request.
-            self._open_runs.pop(run)
+            self._open_runs.pop(run, None)
             self._ended_runs.append(run)
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._close_ended_runs()
-                finally:
-                    self._lock.release()
+            self._close_ended_runs()
 
     @contextlib.contextmanager
     def _turn(self, run: Run | RemoteRun | None = None) -> Iterator[None]:
-        with self._lock:
-            if self._is_closed:
-                raise InputError("this pipeline has been closed")
-            self._turns.append(run)
-            try:
+        try:
+            with self._turns.taking(run):
+                if self._is_closed:
+                    raise InputError("this pipeline has been closed")
                 yield
-            finally:
-                self._turns.pop()
-                self._close_ended_runs()
+        finally:
+            self._close_ended_runs()
 
     def _close_ended_runs(self) -> None:
-        while self._ended_runs and not self._turns:
-            self._turns.append(None)
-            try:
+        with self._turns.taking(only_if_idle=True) as is_idle:
+            while is_idle and self._ended_runs:
                 self._ended_runs.popleft().close()
-            finally:
-                self._turns.pop()

@@ -45,11 +45,13 @@ class Run:
         self._runner = runner
         self._family = runner.family
         self._mesh = runner.mesh
+        self._number = next(runner.call_numbers)
         self._request = request
         self._callbacks = callbacks
         self._setup: Setup = runner.weights.setup._replace(loras=runner.loras)  # Its first turn plans the rest.
         self._new_prompts = collections.deque[str](maxlen=1)  # Any thread may add one.
         self._timings: dict[str, float] = {}
+        self._is_image_tiled = False
         # These are the current output's.
         self._settings: dict[str, Any] = {}
         self._done = 0
@@ -73,6 +75,7 @@ class Run:
 
     @contextlib.contextmanager
     def _working(self, activity: str) -> Iterator[None]:
+        self._mesh.call_number = self._number
         with self._runner.working(activity):
             self._runner.weights.activate(self._setup)
             yield
@@ -97,9 +100,10 @@ class Run:
                 yield from self._output(iter([Sampled({"visual": request.saved.latents})]), 0, self._mesh.rank == 0)
                 return
             for number, decodes, sampling in self._samplings():
-                self._settings = self._record(sampling.prompt, sampling.options)
+                with self._working("denoising"):
+                    self._settings = self._record(sampling.prompt, sampling.options)
+                    self._total = self._family.total_steps(sampling.options)
                 self._done = 0
-                self._total = self._family.total_steps(sampling.options)
                 yield from self._output(self._family.sample(sampling), number, decodes)
                 self._trace.stop()
                 self._timings = {"text_encoder": 0.0}
@@ -108,6 +112,7 @@ class Run:
 
     def _plan(self) -> None:
         request = self._request
+        self._mesh.call_number = self._number
         if self._mesh.degrees.world > 1 and not request.saved:
             digest = hashlib.sha256(repr((request.prompts, request.options)).encode()).digest()
             if len(set(self._mesh.all_gather_object(lambda: digest))) > 1:
@@ -130,7 +135,7 @@ class Run:
             self._activate()
             texts = mesh.from_first(functools.partial(self._encode_texts, prompts))
             if request.images and first == 0:
-                image = mesh.from_first(self._encode_images)
+                image, self._is_image_tiled = mesh.from_first(self._encode_images)
             count = len(prompts) * each
             for wanted in range(mesh.replica, count + mesh.replica, mesh.degrees.dp):
                 # A replica with nothing left to do repeats the last output, since sharded weights need every rank.
@@ -146,13 +151,13 @@ class Run:
             self._runner.weights.use()
             return texts
 
-    def _encode_images(self) -> Any:
+    def _encode_images(self) -> tuple[Any, bool]:
         request = self._request
         with self._stage("image_encoder"):
             tiled = "vae_encoder" in self._setup.plan.tiled
             image = self._family.encode_images(self._runner.weights, request.images, request.options, tiled)
             self._runner.weights.use()
-            return tree_map_only(Tensor, Tensor.cpu, image)
+            return tree_map_only(Tensor, Tensor.cpu, image), tiled
 
     def _take_prompt(self, block: int, texts_of: Callable[[str], list[str]]) -> tuple[str, dict[str, Any]] | None:
         def encoded() -> tuple[str, dict[str, Any]] | None:
@@ -235,7 +240,7 @@ class Run:
         config = family.scheduler(options).config
         if not config.get("use_dynamic_shifting"):
             values["flow_shift"] = config.get("flow_shift", config.get("shift"))
-        values["image_tiling"] = "vae_encoder" in self._setup.plan.tiled or None
+        values["image_tiling"] = self._is_image_tiled or None
         given = {name: value for name, value in values.items() if value is not None and name not in _NOT_RECORDED}
         origin = {"ditfuse": __version__, "model_path": family.checkpoint.source, "prompt": prompt}
         return {**origin, **given, "loras": _listed(self._setup.loras)}

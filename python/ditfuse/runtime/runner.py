@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -29,9 +30,11 @@ class Runner:
     def __init__(self, family: Family) -> None:
         self.family = family
         self.degrees = checks.check_engine(family)
+        self._usual_options = checks.usual_options(family)
         self.weights = WeightStore(family.device, family.engine.enable_torch_compile)
         self.mesh = Mesh()
         self.loras = loras.Loras()  # those that new requests get
+        self.call_numbers = itertools.count(1)
         self._encodings: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         self._has_failed = False
 
@@ -41,7 +44,8 @@ class Runner:
 
     @property
     def alive(self) -> bool:
-        return not (self._has_failed and self.weights.has_lost_files())
+        usual = self.weights.setup._replace(loras=self.loras, quantization=self._usual_options.quantization)
+        return not (self._has_failed and self.weights.has_lost_files(usual))
 
     @contextlib.contextmanager
     def explaining(self, activity: str) -> Iterator[None]:
@@ -100,6 +104,7 @@ class Runner:
             if self.mesh.degrees != self.degrees:
                 shards = shard_layout(family.engine, self.degrees.world)
                 self.mesh = DistributedMesh(self.degrees, shards, family.device, family.engine.dist_timeout)
+            self.mesh.call_number = next(self.call_numbers)
             self._probe()
         setup = self.plan(request, self.loras)
         if on_plan:
@@ -119,7 +124,7 @@ class Runner:
 
     def plan(self, request: Request | None, chosen: loras.Loras) -> Setup:
         """Every rank looks at the free memory before any takes some, and all refuse if one does."""
-        options = request.options if request else checks.usual_options(self.family)
+        options = request.options if request else self._usual_options
         setups = []
         with self.working("loading"):
             arguments = self.family, self.weights, self.mesh, options, request, chosen
@@ -131,7 +136,7 @@ class Runner:
         tokens = {prompt: self.family.tokenize(prompt) for prompt in dict.fromkeys(prompts)}
         cache = self._encodings
         if new := [key for key in dict.fromkeys(tokens.values()) if key not in cache]:
-            encodings = tree_map_only(Tensor, Tensor.cpu, self.family.encode(self.weights, new))
+            encodings = [tree_map_only(Tensor, Tensor.cpu, made) for made in self.family.encode(self.weights, new)]
             cache.update(zip(new, encodings, strict=True))
         for key in tokens.values():
             cache.move_to_end(key)

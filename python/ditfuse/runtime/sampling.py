@@ -14,14 +14,12 @@ from ..models.context import Context, Grid, TokenSequence
 from ..options import SamplingOptions
 from . import cuda_graph, schedulers
 from .distributed.mesh import Mesh
-from .family import Family, Latents, Stage, Step
+from .family import MOST_TABLED_STEPS, Family, Latents, Stage, Step
 from .sparse_attention import SparseAttention
 from .step_cache import StepCache
 from .weights import WeightStore
 
 T = TypeVar("T")
-# Every step's modulation is held at once up to this many steps. For Qwen-Image, that is 0.4 GiB a branch.
-MOST_TABLED_STEPS = 100
 
 
 class Sampling:
@@ -180,6 +178,7 @@ class StepContext(Context):
     def timesteps(self, timestep: Tensor) -> Tensor:
         return timestep if self._table is None else self._table
 
+    @torch.compiler.disable
     def per_step(self, layer: Callable[[Tensor], Tensor], time: Tensor) -> Tensor:
         return layer(time) if self._table is None else self.once(layer, layer, time)[self._row]
 

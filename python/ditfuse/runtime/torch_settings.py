@@ -20,6 +20,20 @@ def _attribute(owner: Any, name: str, usual: Any, exact: Any = None) -> Setting:
     return Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value), usual, exact)
 
 
+def _precision(owner: Any, usual: str) -> Setting:
+    def write(value: str) -> None:
+        owner.fp32_precision = "none"  # A value that was inherited from a wider switch must go on following it.
+        if owner.fp32_precision != value:
+            owner.fp32_precision = value
+
+    return Setting(lambda: owner.fp32_precision, write, usual, "ieee")
+
+
+def _sdpa_kernel(name: str) -> Setting:
+    cuda = torch.backends.cuda  # These switches hold for the CPU too.
+    return Setting(getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"), True, True)
+
+
 _backends: Any = torch.backends
 # torch has an older and a newer switch for each precision, and reading the older raises if they disagree. The older
 # come first because they set both.
@@ -27,11 +41,13 @@ _SETTINGS = [
     Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32, torch.float32),
     Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", "highest"),
     _attribute(_backends.cudnn, "allow_tf32", True, False),
-    _attribute(_backends.cudnn.conv, "fp32_precision", "tf32", "ieee"),
-    _attribute(_backends.cudnn.rnn, "fp32_precision", "tf32", "ieee"),
-    _attribute(_backends.cuda.matmul, "fp32_precision", "ieee"),
-    _attribute(_backends.mkldnn.matmul, "fp32_precision", "ieee"),
-    _attribute(_backends.mkldnn.conv, "fp32_precision", "ieee"),
+    _precision(_backends.cudnn.conv, "tf32"),
+    _precision(_backends.cudnn.rnn, "tf32"),
+    _precision(_backends.cuda.matmul, "ieee"),
+    _precision(_backends.mkldnn.matmul, "ieee"),
+    _precision(_backends.mkldnn.conv, "ieee"),
+    *map(_sdpa_kernel, ("flash", "mem_efficient", "cudnn", "math")),
+    _attribute(_backends.cudnn, "deterministic", False),
     _attribute(_backends.mkldnn, "enabled", True),
     _attribute(_backends.cudnn, "enabled", True),
     _attribute(_backends.cudnn, "benchmark", False),
@@ -43,11 +59,20 @@ _SETTINGS = [
 _lock = threading.Lock()
 _holders: list[bool] = []  # for each thread or pipeline that is computing, whether it is exact
 _callers: list[Any] = []
+_left: list[Any] = []  # the values as we last left them
 
 
 def _read(setting: Setting) -> Any:
     with contextlib.suppress(RuntimeError):
         return setting.read()
+
+
+def _notice_callers() -> None:
+    """Any value that is not as we left it is the caller's, perhaps from another thread."""
+    current = list(map(_read, _SETTINGS))
+    if _holders:
+        current = [old if now == left else now for old, now, left in zip(_callers, current, _left, strict=True)]
+    _callers[:] = current
 
 
 def _pin() -> None:
@@ -56,14 +81,14 @@ def _pin() -> None:
         current = _read(setting)
         if callers is not None and current != wanted and (current, wanted) != ("none", "ieee"):
             setting.write(wanted)
+    _left[:] = map(_read, _SETTINGS)
 
 
 @contextlib.contextmanager
 def pinned(exact: bool = False) -> Iterator[None]:
     """The settings are the whole process's, so the first to enter saves them, and the last to leave restores them."""
     with _lock:
-        if not _holders:
-            _callers[:] = map(_read, _SETTINGS)
+        _notice_callers()
         _holders.append(exact)
         _pin()
     try:
@@ -73,6 +98,7 @@ def pinned(exact: bool = False) -> Iterator[None]:
                 yield
     finally:
         with _lock:
+            _notice_callers()
             _holders.remove(exact)
             _pin() if _holders else _restore()
 

@@ -96,11 +96,12 @@ class WeightStore:
                 component.unload()
         devices.return_cached_memory(self.device)
 
-    def has_lost_files(self) -> bool:
-        """Whether some weights are neither in memory nor in their files any more."""
+    def has_lost_files(self, setup: Setup) -> bool:
+        """Whether some weights that this setup needs are neither in memory nor in their files any more."""
+        changes = self._changes(setup)
         try:
-            for name in self.setup.plan.placements:
-                if self[name].needs_files:
+            for name in setup.plan.placements:
+                if self[name].needs_files or self[name] in changes:
                     self[name].check_files()
         except RunError:
             return True

@@ -105,7 +105,7 @@ class Worker:
     def _check_pipeline(self) -> None:
         if not self._pipeline.alive:
             self._pipeline.peak_memory_mib()  # Any call to the ranks raises with the cause of a death.
-            raise RunError("the pipeline has been closed")
+            raise RunError("the checkpoint's files have changed, and the weights can no longer be read from them")
 
     def _take_one(self) -> None:
         with self._changed:

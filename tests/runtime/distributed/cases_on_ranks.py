@@ -26,6 +26,16 @@ for model, engine, prompts, request in pickle.loads((folder / "cases").read_byte
             dit_of(pipeline).load()
             pipeline.set_lora(engine["lora_path"])
             assert torch.equal(pipeline.generate_many(prompts, **request)[0].latents, outputs[0].latents)
+        if engine.get("use_fsdp_inference"):
+            groups = pipeline._runner.mesh.shard_mesh.get_all_groups()
+            timeouts = {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
+            assert timeouts == {pipeline.family.engine.dist_timeout}
+        if not results[:-1]:  # One rank leaves a stream early.
+            next(stream := pipeline.stream(prompts[0], **request))
+            if os.environ["RANK"] != "0":
+                with pytest.raises(ditfuse.RunError, match="rank 0 has left this request"):
+                    list(stream)
+            assert torch.equal(pipeline.generate_many(prompts, **request)[0].latents, outputs[0].latents)
         if "dp_size" in engine:  # As the command line asks: only the first rank is sent the others' frames.
             chunks = pipeline.run(pipeline.check(prompts, **request)._replace(for_every_rank=False))
             frames = [len(chunk.frames) for chunk in chunks]

@@ -44,6 +44,8 @@ def test_a_pipeline_outlives_refusals_and_stops_but_not_a_rank(tiny, tmp_path):
 
     with pytest.raises(ZeroDivisionError):
         pipeline.generate("cat", on_step=lambda done, *_: 1 / (1 - done), **QUICK)
+    with pytest.raises(RuntimeError, match="StopIteration"):  # It must not pass for the end of the outputs.
+        pipeline.generate("cat", on_step=lambda *_: next(iter(())), **QUICK)
     next(stream := pipeline.stream("cat", **QUICK))
     assert np.array_equal(pipeline.generate("cat", **QUICK).frames, first.frames)
     assert np.array_equal(next(stream).frames, first.frames[1:5])

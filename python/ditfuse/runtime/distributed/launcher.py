@@ -192,7 +192,11 @@ class RemoteRun:
     def __init__(self, launcher: Launcher, number: int, listeners: Mapping[str, Any]) -> None:
         self._launcher = launcher
         self._number = number
-        self.chunks = iter(lambda: launcher.call("next_chunk", number, listeners=listeners)[0], None)
+        self.chunks = self._chunks(listeners)
+
+    def _chunks(self, listeners: Mapping[str, Any]) -> Iterator[Any]:
+        while chunk := self._launcher.call("next_chunk", self._number, listeners=listeners)[0]:
+            yield chunk
 
     def set_prompt(self, prompt: str) -> None:
         self._launcher.posted.append(("set_prompt", self._number, prompt))

@@ -26,6 +26,7 @@ class Mesh:
     neighbours = 1  # on this machine, itself included
     leads_replica = True
     shard_mesh: Any = None
+    call_number = 0  # Which of the pipeline's calls this rank is working on.
 
     def all_gather_object(self, work: Callable[[], Result], stand_in: Result | None = None) -> list[Result]:
         """Every rank's result. If any raises, all do, and stay in step. `work` must not communicate.
@@ -84,8 +85,16 @@ class DistributedMesh(Mesh):
         axes = "cfg", "ring", "ulysses", "ring ulysses", "cfg ulysses", "ring cfg ulysses"
         self._axes = {names: self._axis(names.split()) for names in axes}
         if shards:
-            mesh = dist.device_mesh.init_device_mesh(device.type, shards, mesh_dim_names=("copy", "shard"))
-            self.shard_mesh = mesh if shards[0] > 1 else mesh["shard"]
+            self.shard_mesh = self._shard_mesh(shards, device)
+
+    def _shard_mesh(self, shards: tuple[int, int], device: torch.device) -> Any:
+        """From groups with our timeout. They are never destroyed, since torch's caches keep the mesh."""
+        ranks = torch.arange(self.degrees.world, device="cpu").view(shards)
+        groups = [dist.new_subgroups_by_enumeration(r.tolist(), timeout=self._timeout)[0] for r in (ranks.T, ranks)]
+        from_group = dist.device_mesh.DeviceMesh.from_group
+        if shards[0] == 1:
+            return from_group(groups[1], device.type)
+        return from_group(groups, device.type, ranks, mesh_dim_names=("copy", "shard"))
 
     def _axis(self, names: list[str]) -> Axis:
         """The ranks that differ from this one only along these axes."""
@@ -99,23 +108,35 @@ class DistributedMesh(Mesh):
 
     def all_gather_object(self, work: Callable[[], Result], stand_in: Result | None = None) -> list[Result]:
         failure = None
+        call_number = self.call_number
         try:
             result: Any = work()
         except Exception as error:
             failure = error
             result = _portable(error, self.rank)
         # Mostly no rank has anything to say, and one small message settles that.
-        kinds = torch.zeros(self.degrees.world, dtype=torch.int32, device="cpu")
-        kinds[self.rank] = _ERROR if failure else _NOTHING if result is None else _RESULT
-        dist.all_reduce(kinds, group=self._objects)
+        kinds = self._exchange(_ERROR if failure else _NOTHING if result is None else _RESULT, call_number)
         results = [
             None if kind == _NOTHING else self._pass(result, rank, stand_in if kind == _RESULT else None)
-            for rank, kind in enumerate(kinds.tolist())
+            for rank, kind in enumerate(kinds)
         ]
         if error_seen := failure or next((r for r in results if isinstance(r, Exception)), None):
             vars(error_seen)["ranks_in_step"] = True
             raise error_seen
         return results  # type: ignore[return-value]
+
+    def _exchange(self, kind: int, call_number: int) -> list[int]:
+        """Under torchrun, one rank's script may leave a stream early. That ends the stream on the others too."""
+        while True:
+            table = torch.zeros(2, self.degrees.world, dtype=torch.int64, device="cpu")
+            table[0, self.rank] = kind
+            table[1, self.rank] = call_number
+            dist.all_reduce(table, group=self._objects)
+            kinds, calls = table.tolist()
+            if call_number < max(calls):
+                raise RunError(f"rank {calls.index(max(calls))} has left this request and begun another")
+            if call_number == min(calls):
+                return kinds
 
     def _pass(self, ours: Any, sender: int, stand_in: Any) -> Any:
         box = [ours if sender == self.rank else stand_in]
