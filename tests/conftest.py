@@ -13,6 +13,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before the models import torch's compiler, which imports Triton.
+
 from ditfuse.bench.recording import OPS
 from ditfuse.ops import _tables
 from support import backends

@@ -34,7 +34,6 @@ def unavailable(reason):
 
 def prepare_triton():
     if HAS_TRITON and not GPU:
-        os.environ["TRITON_INTERPRET"] = "1"
         from support import triton_bf16
 
         triton_bf16.install()
