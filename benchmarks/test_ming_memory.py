@@ -62,7 +62,7 @@ def test_streaming_stays_under_one_layer(folder, capsys):
     prompts, limit = [f'A bakery at night, with a sign that says "Open {n}"' for n in range(8)], "--max-memory=512MiB"
     runs = {
         "tiny checkpoint": measured(tiny, "tiny", prompts[:1]),
-        "whole": measured(scaled, "whole", prompts[:1]),
+        "whole": measured(scaled, "whole", prompts[:1], "--text-encoder-cpu-offload=false"),
         "streamed": measured(scaled, "streamed", prompts[:1], limit),
         "streamed, 8 prompts": measured(scaled, "batch", prompts, limit),
     }
