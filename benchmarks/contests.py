@@ -51,15 +51,16 @@ def _wan(folder, device, precision, layers, **engine):
     if not (folder / "model_index.json").exists():
         save_wan(folder, {**WAN_1_3B, "num_layers": layers})
     ours = ditfuse.load(folder, device=str(device), dit_precision=precision, **engine)
+    torch.manual_seed(0)
     texts = [
         torch.randn(1, count, 4096).to(device, ours.family.dit.dtype) for count in (PROMPT_TOKENS, NEGATIVE_TOKENS)
     ]
     return ours, texts
 
 
-def wan(folder, device, precision, layers, height, width, frames):
-    (ours, texts), size = _wan(folder, device, precision, layers), {"height": height, "width": width}
-    request = {**size, "num_frames": frames, "num_inference_steps": 2, "guidance_scale": 3.0}
+def wan(folder, device, precision, layers, height, width, frames, **engine):
+    ours, texts = _wan(folder, device, precision, layers, **engine)
+    request = {"height": height, "width": width, "num_frames": frames, "num_inference_steps": 2, "guidance_scale": 3.0}
     theirs = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=ours.family.dit.dtype).to(device)
     padded = [torch.nn.functional.pad(text, (0, 0, 0, 512 - text.shape[1])) for text in texts]
     shape = ours.family.latent_shapes(ours.check(["cat"], **request).options)["visual"]

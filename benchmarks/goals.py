@@ -70,7 +70,12 @@ SPARSE = {
     for sparsity in (0.5, 0.8)
 }
 CACHED = {f"step cache {threshold}": {"step_cache": threshold} for threshold in (0.1, 0.3, 0.5)}
-FP8 = {"fp8": {"quantization": "fp8"}}
+EIGHT_BITS = {
+    "fp8": {"quantization": "fp8"},
+    "int8": {"quantization": "int8"},
+    "int8 attention": {"attention_precision": "int8"},
+    "both in int8": {"quantization": "int8", "attention_precision": "int8"},
+}
 
 
 def spread(slower, faster):
@@ -105,13 +110,13 @@ def race(name, folder, rounds):
 
 
 def approximations_at_real_width(folder, rounds):
-    contenders = contests.wan_approximately(folder, DEVICE, *((30, 81) if GPU else (1, 33)), SPARSE | FP8)
+    contenders = contests.wan_approximately(folder, DEVICE, *((30, 81) if GPU else (1, 33)), SPARSE | EIGHT_BITS)
     seconds, _ = in_turns({**contenders, "exact again": contenders["exact"]}, rounds)
     return {"seconds": seconds, "times_faster": {n: spread(seconds["exact"], s) for n, s in seconds.items()}}
 
 
 def approximations_on_the_demo(folder, rounds):
-    variants = {"exact": {}, "exact again": {}, **CACHED, **SPARSE, **FP8}
+    variants = {"exact": {}, "exact again": {}, **CACHED, **SPARSE, **EIGHT_BITS}
     pipelines = {name: ditfuse.load("demo", **options) for name, options in variants.items()}
     if not GPU:  # torch's CPU has the product that a GPU would run, though not its speed.
         with mock.patch.object(_linear, "multiplies_fp8", lambda device: True):

@@ -202,7 +202,14 @@ def sanitizers(check: Check) -> None:
 def kernels(check: Check) -> None:
     rows = "norm_modulate,residual_norm_modulate,gated_residual,qk_norm_rope,bias_gelu,swiglu"
     check.bench("bench-rows", f"{rows},norm_modulate_fp8,bias_gelu_fp8", "wan-1.3b,z-image", 300)
-    check.bench("bench-products", "linear,linear_gelu,linear_fp8", "wan-1.3b,z-image", 100, "--torch-compile", "false")
+    check.bench(
+        "bench-products",
+        "linear,linear_gelu,linear_fp8,linear_int8,attention_int8",
+        "wan-1.3b,z-image",
+        200,
+        "--torch-compile",
+        "false",
+    )
 
 
 STEPS: dict[str, Callable[[Check], None]] = {

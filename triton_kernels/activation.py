@@ -1,6 +1,6 @@
 """out = gelu(x + bias), or with values, silu(x + bias) * (values + values_bias)
 
-One program a piece of a token. For fp8 it is one a token, which goes over the row twice: first for its largest value.
+One program a piece of a token. For 8 bits it is one a token, which first goes over the row for its largest value.
 """
 
 import triton
@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
-from .fp8 import fp8_scale_for, largest_magnitude, strided_output, write_row
+from .common import gelu, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
 from .launching import Launch
+from .quantized_rows import magnitudes, rotated, scale_for, strided_output, write_row
 
 PIECE = 1024
 
@@ -23,7 +23,7 @@ def _activated(
     if bias is not None:
         y += read_row(bias, columns, WIDTH)
     if values is None:
-        y = times_sigmoid(y, y * (1.5957691216057308 + 0.07135481627260025 * y * y))  # GELU in its tanh form
+        y = gelu(y)
     else:
         other = read_row(values, columns, WIDTH)
         if values_bias is not None:
@@ -40,7 +40,7 @@ def activation_kernel(
     out: tensor, out_batch: tl.int64, out_token: tl.int64,
     out_scales: tensor, out_scales_batch: tl.int64, out_scales_token: tl.int64,
     bias: tensor, values_bias: tensor, tokens: tl.int64,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, UNIT: tl.constexpr,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -53,15 +53,15 @@ def activation_kernel(
         piece = program % PIECES * BLOCK + columns
         write_row(out, _activated(x, values, bias, values_bias, piece, WIDTH), None, piece, WIDTH)
     else:
-        magnitudes = tl.zeros([BLOCK], tl.int32)
+        largest = tl.zeros([BLOCK], tl.int32)
         for start in range(0, WIDTH, BLOCK):
             y = _activated(x, values, bias, values_bias, start + columns, WIDTH)  # 0 past the row's end
-            magnitudes = tl.maximum(magnitudes, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        fp8_scale = fp8_scale_for(largest_magnitude(magnitudes, columns, WIDTH))
-        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, fp8_scale)
+            largest = tl.maximum(largest, magnitudes(rotated(y, GROUP)))
+        row_scale = scale_for(tl.max(largest), GROUP)
+        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, row_scale)
         for start in range(0, WIDTH, BLOCK):
             y = _activated(x, values, bias, values_bias, start + columns, WIDTH)
-            write_row(out, y, fp8_scale, start + columns, WIDTH)
+            write_row(out, rotated(y, GROUP), row_scale, start + columns, WIDTH)
 
 
 def prepare(
@@ -71,6 +71,7 @@ def prepare(
     values_bias: Tensor | None,
     out: Tensor,
     out_scales: Tensor | None,
+    group: int,
     variant: str | None = None,
 ) -> Launch:
     batch, tokens, width = x.shape
@@ -81,6 +82,7 @@ def prepare(
         batch * tokens * pieces,
         *(*strided(x, 2, unit), *strided(values, 2, unit), *strided_output(out, unit), *strided(out_scales, 2)),
         *(bias, values_bias, tokens),
+        GROUP=group,
         WIDTH=width,
         BLOCK=block,
         PIECES=pieces,

@@ -24,19 +24,30 @@ def times_sigmoid(x: tensor, of: tensor) -> tensor:
     return x / (1 + tl.exp2(of * -1.4426950408889634))
 
 
+@triton.jit
+def gelu(x: tensor) -> tensor:
+    """In its tanh form."""
+    return times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+def all_registers(architecture: str | None) -> dict[str, int]:
+    """Left to itself, ptxas spills to fit another block on the multiprocessor."""
+    return {"maxnreg": 255} if architecture and architecture.startswith("sm_") else {}
+
+
 def kernel(function: Callable) -> Any:
     """triton.jit, except that tl.int64 arguments are never specialised on being 1 or a multiple of 16."""
     parameters = inspect.signature(function).parameters.values()
     return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
 
 
-def stride_unit(*tensors: Tensor | None) -> int:
-    """The largest of 8, 4, 2 and 1 that divides the width and every outer stride.
+def stride_unit(*tensors: Tensor | None, largest: int = 8) -> int:
+    """The largest power of two up to `largest` that divides the width and every outer stride.
 
     Kernels take strides in this unit. That proves to the compiler that rows are aligned, which it needs for
     16-byte accesses, without specialising on any stride's value.
     """
-    return math.gcd(8, *(n for t in tensors if t is not None for n in (t.shape[-1], *_outer_strides(t))))
+    return math.gcd(largest, *(n for t in tensors if t is not None for n in (t.shape[-1], *_outer_strides(t))))
 
 
 def _outer_strides(tensor: Tensor) -> list[int]:

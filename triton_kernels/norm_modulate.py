@@ -9,8 +9,8 @@ from torch import Tensor
 from triton.language import tensor
 
 from .common import kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
-from .fp8 import fp8_scale_for, largest_magnitude, strided_output, write_row
 from .launching import Launch
+from .quantized_rows import largest_magnitude, rotated, scale_for, strided_output, write_row
 
 WIDEST_IN_REGISTERS, PIECE = 8192, 4096
 
@@ -72,7 +72,7 @@ def norm_modulate_kernel(
     gate_rows: tl.int64, scale_rows: tl.int64, shift_rows: tl.int64,
     out_scales: tensor, out_scales_batch: tl.int64, out_scales_token: tl.int64,
     index: tensor, index_batch: tl.int64, weight: tensor, bias: tensor, tokens: tl.int64, eps: tl.float32,
-    RMS: tl.constexpr, NORMALIZE: tl.constexpr, SILU: tl.constexpr,
+    RMS: tl.constexpr, NORMALIZE: tl.constexpr, SILU: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -100,17 +100,17 @@ def norm_modulate_kernel(
         shift += (batch * shift_batch + row * shift_row) * UNIT
         poison = tl.where(exists, poison, float("nan"))
 
-    columns, fp8_scale = tl.arange(0, BLOCK), None
+    columns, row_scale = tl.arange(0, BLOCK), None
     if WIDTH <= BLOCK:
         y = _input(x, residual, gate, stored, columns, poison, WIDTH)
         if out is not None:
             if NORMALIZE and not RMS:
                 y = tl.where(columns < WIDTH, y - tl.div_rn(tl.sum(y), WIDTH * 1.0), 0.0)
             y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison if NORMALIZE else poison
-            y = _modulated(y, weight, bias, scale, shift, columns, SILU, WIDTH)
+            y = rotated(_modulated(y, weight, bias, scale, shift, columns, SILU, WIDTH), GROUP)
             if out_scales is not None:
-                fp8_scale = fp8_scale_for(largest_magnitude(y, columns, WIDTH))
-            write_row(out, y, fp8_scale, columns, WIDTH)
+                row_scale = scale_for(largest_magnitude(y, columns, WIDTH), GROUP)
+            write_row(out, y, row_scale, columns, WIDTH)
     else:
         total = tl.zeros([BLOCK], tl.float32)
         for start in range(0, WIDTH, BLOCK):
@@ -129,15 +129,15 @@ def norm_modulate_kernel(
                 largest = 0
                 for start in range(0, WIDTH, BLOCK):
                     y = (read_row(source, start + columns, WIDTH) - mean) * factor
-                    y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
+                    y = rotated(_modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH), GROUP)
                     largest = tl.maximum(largest, largest_magnitude(y, start + columns, WIDTH))
-                fp8_scale = fp8_scale_for(largest)
+                row_scale = scale_for(largest, GROUP)
             for start in range(0, WIDTH, BLOCK):
                 y = (read_row(source, start + columns, WIDTH) - mean) * factor
-                y = _modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH)
-                write_row(out, y, fp8_scale, start + columns, WIDTH)
+                y = rotated(_modulated(y, weight, bias, scale, shift, start + columns, SILU, WIDTH), GROUP)
+                write_row(out, y, row_scale, start + columns, WIDTH)
     if out_scales is not None:
-        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, fp8_scale)
+        tl.store(out_scales + batch * out_scales_batch + token * out_scales_token, row_scale)
 
 
 def prepare(
@@ -156,13 +156,14 @@ def prepare(
     rms: bool,
     normalize: bool,
     silu: bool,
+    group: int,
     normed: bool,
     variant: str | None = None,
 ) -> Launch:
     batch, tokens, width = x.shape
     tables = (gate, scale, shift)
     unit = stride_unit(x, residual, out, residual_out, *tables)
-    piece = PIECE if out_scales is None else PIECE // 4  # Larger pieces spill on their way to fp8.
+    piece = PIECE if out_scales is None else PIECE // 4  # Larger pieces spill on their way to 8 bits.
     block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else piece
     return Launch(
         norm_modulate_kernel,
@@ -175,6 +176,7 @@ def prepare(
         RMS=rms,
         NORMALIZE=normalize,
         SILU=silu,
+        GROUP=group,
         WIDTH=width,
         BLOCK=block,
         UNIT=unit,

@@ -6,7 +6,7 @@
 namespace ditfuse {
 
 // The order is that of DTYPE_CODES in ops/_native.py.
-enum class DType : int { f32, f16, bf16, i32, i64, boolean, fp8 };
+enum class DType : int { f32, f16, bf16, i32, i64, boolean, fp8, i8, u8 };
 
 constexpr float kLog2E = 1.4426950408889634f;
 // GELU in its tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
@@ -27,9 +27,10 @@ struct NormArgs {
   View weight, bias;        // [C]
   View index;               // [B|1, S]
   View out, residual_out;   // [B, S, C]; without out, nothing is normed
-  View out_scales;          // fp32 [B, S, 1], for an fp8 out: each row is out * its scale
+  View out_scales;          // fp32 [B, S, 1], for an fp8 or int8 out: each row is out * its scale
   float eps;
   bool rms, normalize, silu;
+  int group;  // An int8 out is rotated in groups of this many columns.
 };
 
 // out = gelu(x + bias), or with values, silu(x + bias) * (values + values_bias)
@@ -37,7 +38,8 @@ struct ActivationArgs {
   View x, values;          // [B, S, C]
   View bias, values_bias;  // [C]
   View out;
-  View out_scales;  // as in NormArgs
+  View out_scales;  // This and the next are as in NormArgs.
+  int group;
 };
 
 struct RopeArgs {
@@ -59,6 +61,44 @@ struct AttentionArgs {
   float scale;
   bool causal;
   int64_t block_size;
+};
+
+// q and k are int8, and stand for themselves times their scales.
+struct Int8AttentionArgs : AttentionArgs {
+  View q_scales, k_scales;  // fp32 [B, H, S]
+  View v_scales;            // fp32 [B, H, D]. With it, v is fp8 [B, H, D, S], filled up with zeros to 128s of keys.
+  bool rounds_values;       // whether the C++ kernel may multiply the values as 16-bit integers
+};
+
+// out * out_scales = x - minus, rotated;  dots = the sum of x * along
+struct HeadsArgs {
+  View x;                 // [B, S, H, D]
+  View minus, along;      // fp32 [B, H, D]
+  View out;               // int8 [B, S, H, D]
+  View out_scales, dots;  // fp32 [B, H, S]
+  int group;
+};
+
+// The order is that of ACTIVATIONS in ops/_int8_product.py.
+enum class Activation : int { none, gelu, swiglu };
+
+// out = activation(x weight^T * x_scales * weight_scales + bias)
+struct ProductArgs {
+  View x, x_scales;            // int8 [B, S, K] and fp32 [B, S, 1]
+  View weight, weight_scales;  // int8 [N, K] and fp32 [N, 1]
+  View bias;                   // [N]
+  View out;                    // [B, S, N], or half as wide for SwiGLU
+  Activation activation;
+};
+
+// The order is that of PACKINGS in ops/_dequantize.py.
+enum class Packing : int { e4m3, e5m2, nvfp4, q4_0, q8_0, q4_k, q5_k, q6_k };
+
+struct DequantizeArgs {
+  View raw;     // bytes [R, n]
+  View scales;  // fp32 [R|1, 1]
+  View out;     // [R, C]
+  Packing packing;
 };
 
 }  // namespace ditfuse

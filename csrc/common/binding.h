@@ -24,38 +24,68 @@ inline View view_from(pybind11::handle object) {
   return view;
 }
 
-inline NormArgs norm_args_from(const pybind11::tuple& t) {
-  const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0),
-          v(1),
-          v(2),
-          v(3),
-          v(4),
-          v(5),
-          v(6),
-          v(7),
-          v(8),
-          v(9),
-          v(10),
-          t[11].cast<float>(),
-          t[12].cast<bool>(),
-          t[13].cast<bool>(),
-          t[14].cast<bool>()};
+// Reads a call's fields in turn. A braced list is evaluated from left to right.
+class Fields {
+ public:
+  explicit Fields(const pybind11::tuple& tuple) : tuple_(tuple) {}
+  View view() { return view_from(tuple_[next_++]); }
+  float real() { return tuple_[next_++].cast<float>(); }
+  bool flag() { return tuple_[next_++].cast<bool>(); }
+  int integer() { return tuple_[next_++].cast<int>(); }
+  int64_t size() { return tuple_[next_++].cast<int64_t>(); }
+
+ private:
+  const pybind11::tuple& tuple_;
+  size_t next_ = 0;
+};
+
+inline NormArgs norm_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(),
+          f.view(), f.view(), f.view(), f.real(), f.flag(), f.flag(), f.flag(), f.integer()};
 }
 
-inline ActivationArgs activation_args_from(const pybind11::tuple& t) {
-  const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4), v(5)};
+inline ActivationArgs activation_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.integer()};
 }
 
-inline RopeArgs rope_args_from(const pybind11::tuple& t) {
-  const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>()};
+inline RopeArgs rope_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.real(), f.flag()};
 }
 
-inline AttentionArgs attention_args_from(const pybind11::tuple& t) {
-  const auto v = [&](int i) { return view_from(t[i]); };
-  return {v(0), v(1), v(2), v(3), v(4), v(5), v(6), v(7), t[8].cast<float>(), t[9].cast<bool>(), t[10].cast<int64_t>()};
+inline AttentionArgs attention_args_in(Fields& f) {
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.real(), f.flag(), f.size()};
+}
+
+inline AttentionArgs attention_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return attention_args_in(f);
+}
+
+// Here the scales come first.
+inline Int8AttentionArgs int8_attention_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  const View q_scales = f.view(), k_scales = f.view(), v_scales = f.view();
+  const AttentionArgs attention = attention_args_in(f);
+  f.flag();  // return_lse
+  return {attention, q_scales, k_scales, v_scales, f.flag()};
+}
+
+inline HeadsArgs heads_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.integer()};
+}
+
+inline ProductArgs product_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), static_cast<Activation>(f.integer())};
+}
+
+inline DequantizeArgs dequantize_args_from(const pybind11::tuple& tuple) {
+  Fields f(tuple);
+  return {f.view(), f.view(), f.view(), static_cast<Packing>(f.integer())};
 }
 
 }  // namespace ditfuse

@@ -28,7 +28,9 @@ struct Float8 {
   uint8_t bits;
 };
 
-constexpr float kLargestFloat8 = 448;
+constexpr float kLargestFloat8 = 448, kLargestInt8 = 127;
+// Of a row of 8-bit values, so that a row of zeros can be divided by its scale.
+constexpr float kSmallestScale = 1e-30f;
 
 template <class To, class From>
 DITFUSE_INLINE To bit_cast(From from) {
@@ -74,6 +76,11 @@ DITFUSE_INLINE void narrow(float x, Float8* to) {
   const uint32_t steps = bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(magic)) - magic;
   to->bits = x != x ? 0x7fu : sign | (((exponent - smallest) << 3) + steps);
 }
+
+// Floats of this size are whole numbers, so adding it rounds, and leaves the integer in the low bits.
+constexpr float kRoundingMagic = 0x1.8p23f;
+
+DITFUSE_INLINE void narrow(float x, int8_t* to) { *to = static_cast<int8_t>(bit_cast<uint32_t>(x + kRoundingMagic)); }
 
 // The first in the lowest byte.
 DITFUSE_INLINE uint32_t narrow_four(float a, float b, float c, float d) {

@@ -54,6 +54,8 @@ inline bool has_matrix_cores(const cudaFuncAttributes&, int device) {
   return is("gfx90a") || is("gfx942") || is("gfx950");
 }
 
+inline bool has_fp8_mma(const cudaFuncAttributes&) { return false; }
+
 DITFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
 DITFUSE_DEVICE float shuffle(float value, int lane) { return __shfl(value, lane); }
 DITFUSE_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -128,6 +130,8 @@ constexpr int kWaveSize = 32;
 
 // Asks about the code that will run, not the GPU: PTX built for an older one has no such instructions.
 inline bool has_matrix_cores(const cudaFuncAttributes& code, int) { return code.ptxVersion >= 80; }
+
+inline bool has_fp8_mma(const cudaFuncAttributes& code) { return CUDART_VERSION >= 12040 && code.ptxVersion >= 89; }
 
 DITFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
 DITFUSE_DEVICE float shuffle(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
@@ -238,6 +242,24 @@ DITFUSE_DEVICE void mma_m16n8k16(float* d, const uint32_t (&a)[4], uint32_t b0, 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+// d (16 x 8) += a (16 x 32) b (32 x 8), in int8.
+DITFUSE_DEVICE void mma_m16n8k32(int32_t* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+#if CUDART_VERSION >= 12040 && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890)
+#define DITFUSE_FP8_MMA
+// The same in e4m3.
+DITFUSE_DEVICE void mma_m16n8k32(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
 #endif
 
 #endif

@@ -105,28 +105,6 @@ DITFUSE_DEVICE Stored<T, N> rounded(const Floats<N>& floats) {
   return stored;
 }
 
-// A row's scale, from its largest magnitude, which may be NaN.
-DITFUSE_DEVICE float fp8_scale(float largest) {
-  return largest < INFINITY ? fmaxf(largest * (1 / kLargestFloat8), 1e-30f) : NAN;
-}
-
-// Scaled by `factor`, which brings them into fp8's range.
-DITFUSE_DEVICE uint2 as_fp8(const Floats<kWide>& floats, float factor) {
-  const auto word = [&](const float* v) {
-    return pack_fp8(v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor);
-  };
-  return {word(floats.at), word(floats.at + 4)};
-}
-
-template <int N>
-DITFUSE_DEVICE void store_fp8(char* to, const Floats<N>& floats, float factor) {
-  if constexpr (N == 1) {
-    *to = pack_fp8(floats.at[0] * factor, 0, 0, 0);
-  } else {
-    *reinterpret_cast<uint2*>(to) = as_fp8(floats, factor);
-  }
-}
-
 DITFUSE_DEVICE float silu(float x) { return x * fast_inverse(1 + fast_exp2(x * -kLog2E)); }
 
 DITFUSE_DEVICE float gelu(float x) {

@@ -1,6 +1,7 @@
 // Bias and GELU, or bias and SwiGLU, in one pass.
 #include "cpu/exponential.h"
 #include "cpu/kernels.h"
+#include "cpu/quantize.h"
 
 namespace ditfuse::DITFUSE_ISA {
 namespace {
@@ -9,16 +10,25 @@ template <class T>
 void run(const ActivationArgs& args, Share share) {
   const int64_t tokens = args.x.size[1], width = args.x.size[2];
   float *const bias = share.scratch, *const values_bias = bias + share.scratch_pitch;
+  float* const wide = values_bias + share.scratch_pitch;
   widen_row(args.bias.data, args.bias.dtype, width, 0, bias);
   widen_row(args.values_bias.data, args.values_bias.dtype, width, 0, values_bias);
   for (int64_t i = share.begin; i < share.end; ++i) {
     const int64_t batch = i / tokens, token = i % tokens;
     const T *x = row_of<T>(args.x, batch, token), *values = row_of<T>(args.values, batch, token);
-    T* out = row_of<T>(args.out, batch, token);
-    for_columns(width, [=](auto columns) {
-      const Vec y = columns.read(x) + columns.read(bias);
-      columns.write(out, values ? silu(y) * (columns.read(values) + columns.read(values_bias)) : gelu(y));
-    });
+    const auto write = [=](auto* out) {
+      for_columns(width, [=](auto columns) {
+        const Vec y = columns.read(x) + columns.read(bias);
+        columns.write(out, values ? silu(y) * (columns.read(values) + columns.read(values_bias)) : gelu(y));
+      });
+    };
+    if (args.out_scales.data) {
+      write(wide);
+      int8_t* out = row_of<int8_t>(args.out, batch, token);
+      *row_of<float>(args.out_scales, batch, token) = write_int8(wide, width, args.group, out);
+    } else {
+      write(row_of<T>(args.out, batch, token));
+    }
   }
 }
 

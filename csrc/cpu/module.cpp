@@ -11,6 +11,10 @@
 #include <sys/mman.h>
 #endif
 
+#ifdef DITFUSE_AVX_VNNI
+#include <cpuid.h>
+#endif
+
 namespace py = pybind11;
 
 namespace ditfuse {
@@ -21,10 +25,16 @@ struct InstructionSet {
   decltype(&portable::norm_modulate) norm_modulate;
   decltype(&portable::qk_norm_rope) qk_norm_rope;
   decltype(&portable::activation) activation;
+  decltype(&portable::quantize_heads) quantize_heads;
+  decltype(&portable::dequantize) dequantize;
   decltype(&portable::attention) attention;
+  decltype(&portable::int8_attention) int8_attention;
+  decltype(&portable::int8_product) int8_product;
 };
 
-#define DITFUSE_SET(isa) {#isa, isa::norm_modulate, isa::qk_norm_rope, isa::activation, isa::attention}
+#define DITFUSE_SET(isa)                                                                                          \
+  {#isa,           isa::norm_modulate,  isa::qk_norm_rope, isa::activation, isa::quantize_heads, isa::dequantize, \
+   isa::attention, isa::int8_attention, isa::int8_product}
 
 // Those that this processor can run, fastest first.
 std::vector<InstructionSet> detect() {
@@ -34,13 +44,21 @@ std::vector<InstructionSet> detect() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
 #ifdef DITFUSE_AVX512_BF16
-    if (__builtin_cpu_supports("avx512bf16")) {
-      found.push_back(DITFUSE_SET(avx512_bf16));
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) found.push_back(DITFUSE_SET(avx512_bf16));
+      found.push_back(DITFUSE_SET(avx512_vnni));
     }
 #endif
     found.push_back(DITFUSE_SET(avx512));
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef DITFUSE_AVX_VNNI
+    // Clang's __builtin_cpu_supports learnt this name years after the instructions.
+    unsigned features = 0, unused = 0;
+    if (__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI) {
+      found.push_back(DITFUSE_SET(avx_vnni));
+    }
+#endif
     found.push_back(DITFUSE_SET(avx2));
   }
 #endif
@@ -116,32 +134,75 @@ void activation(const py::tuple& fields, size_t instruction_set, int threads) {
             kActivationScratchRows, threads);
 }
 
-// Masks make tasks unequal, so each thread takes the next one that is left.
-void attention(const py::tuple& fields, size_t instruction_set, int max_threads) {
-  const AttentionArgs args = attention_args_from(fields);
-  const auto kernel = kInstructionSets.at(instruction_set).attention;
+void quantize_heads(const py::tuple& fields, size_t instruction_set, int threads) {
+  const HeadsArgs args = heads_args_from(fields);
+  share_out(kInstructionSets.at(instruction_set).quantize_heads, args, args.x.size[0] * args.x.size[1],
+            args.x.size[2] * args.x.size[3], kHeadsScratchRows, threads);
+}
+
+void dequantize(const py::tuple& fields, size_t instruction_set, int threads) {
+  const DequantizeArgs args = dequantize_args_from(fields);
   prefer_huge_pages(args.out);
-  const auto parts = [](int64_t whole, int64_t part) { return (whole + part - 1) / part; };
-  const int64_t queries = args.q.size[1], heads = args.q.size[2], sequences = args.q.size[0] * heads;
-  const int64_t band = args.block_mask.data ? std::min(args.block_size, queries) : queries;
-  int64_t size = kTaskQueries;
-  while (size > kWidestStripe && sequences * parts(queries, size) < 4 * max_threads) size -= kWidestStripe;
-  const int64_t per_band = parts(band, size), per_head = parts(queries, band) * per_band, tasks = sequences * per_head;
+  share_out(kInstructionSets.at(instruction_set).dequantize, args, args.out.size[0], args.out.size[1],
+            kDequantizeScratchRows, threads);
+}
+
+int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+
+// Calls body(task, scratch). Tasks are unequal, so each thread takes the next one that is left.
+template <class Body>
+void for_tasks(int64_t tasks, int64_t scratch_floats, int max_threads, Body body) {
   const int threads = std::min<int64_t>(max_threads, tasks);
-  const int64_t pitch = pitch_for(args.q.size[3]);
-  const int64_t per_thread = 2 * (kTaskQueries + kTileKeys) * pitch + kTileKeys * kWidestStripe;
-  float* scratch = scratch_of(threads * per_thread);
+  float* scratch = scratch_of(threads * scratch_floats);
   std::atomic<int64_t> next{0};
   const py::gil_scoped_release unlocked;
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (int thread = 0; thread < threads; ++thread) {
-    for (int64_t task; (task = next++) < tasks;) {
-      const int64_t sequence = task / per_head, start = task % per_head / per_band * band;
-      const int64_t first = start + task % per_band * size, end = std::min({first + size, start + band, queries});
-      if (first >= end) continue;
-      kernel(args, {sequence / heads, sequence % heads, first, end - first, scratch + thread * per_thread, pitch});
-    }
+    for (int64_t task; (task = next++) < tasks;) body(task, scratch + thread * scratch_floats);
   }
+}
+
+template <class Args>
+void share_queries(void (*kernel)(const Args&, AttentionTask), const Args& args, int threads) {
+  prefer_huge_pages(args.out);
+  const int64_t queries = args.q.size[1], heads = args.q.size[2], sequences = args.q.size[0] * heads;
+  const int64_t band = args.block_mask.data ? std::min(args.block_size, queries) : queries;
+  int64_t size = kTaskQueries;
+  while (size > kWidestStripe && sequences * parts(queries, size) < 4 * threads) size -= kWidestStripe;
+  const int64_t per_band = parts(band, size), per_head = parts(queries, band) * per_band;
+  const int64_t pitch = pitch_for(args.q.size[3]);
+  const int64_t per_thread = 2 * (kTaskQueries + kTileKeys) * pitch + kTileKeys * kWidestStripe;
+  for_tasks(sequences * per_head, per_thread, threads, [&](int64_t task, float* scratch) {
+    const int64_t sequence = task / per_head, start = task % per_head / per_band * band;
+    const int64_t first = start + task % per_band * size, end = std::min({first + size, start + band, queries});
+    if (first < end) kernel(args, {sequence / heads, sequence % heads, first, end - first, scratch, pitch});
+  });
+}
+
+void attention(const py::tuple& fields, size_t instruction_set, int threads) {
+  share_queries(kInstructionSets.at(instruction_set).attention, attention_args_from(fields), threads);
+}
+
+void int8_attention(const py::tuple& fields, size_t instruction_set, int threads) {
+  share_queries(kInstructionSets.at(instruction_set).int8_attention, int8_attention_args_from(fields), threads);
+}
+
+// Each task transposes its own weights, so the tokens are split only while there are too few tasks.
+void int8_product(const py::tuple& fields, size_t instruction_set, int threads) {
+  constexpr int64_t kColumns = kPackedColumns, kFewestTokens = 4 * kBlockTokens, kCachedWords = 1 << 20;
+  const ProductArgs args = product_args_from(fields);
+  const auto kernel = kInstructionSets.at(instruction_set).int8_product;
+  prefer_huge_pages(args.out);
+  const int64_t tokens = args.x.size[0] * args.x.size[1], columns = args.out.size[2], across = parts(columns, kColumns);
+  const int64_t down = std::min(parts(tokens, kFewestTokens), parts(4 * threads, across));
+  const int64_t pitch = pitch_for(parts(args.x.size[2], 2));
+  const int64_t panel = kWidestPanel * (pitch + kPanelExtraRows);
+  const int64_t packed = panel * std::clamp<int64_t>(kCachedWords / panel, 1, kPackedColumns / kWidestPanel);
+  const int64_t per_thread = kBlockTokens * (kWidestBlock + kPackedColumns) + kTurnedRows * pitch + packed;
+  for_tasks(across * down, per_thread, threads, [&](int64_t task, float* scratch) {
+    const int64_t row = task / across, first = task % across * kColumns, end = std::min(first + kColumns, columns);
+    kernel(args, {tokens * row / down, tokens * (row + 1) / down, first, end, scratch, pitch, packed});
+  });
 }
 
 }  // namespace
@@ -154,5 +215,9 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("norm_modulate", ditfuse::norm_modulate);
   module.def("qk_norm_rope", ditfuse::qk_norm_rope);
   module.def("activation", ditfuse::activation);
+  module.def("quantize_heads", ditfuse::quantize_heads);
+  module.def("dequantize", ditfuse::dequantize);
   module.def("attention", ditfuse::attention);
+  module.def("int8_attention", ditfuse::int8_attention);
+  module.def("int8_product", ditfuse::int8_product);
 }

@@ -1,6 +1,7 @@
 // Gated residual, LayerNorm or RMSNorm, and modulation. A row is read from memory once, then worked on in cache.
 #include "cpu/exponential.h"
 #include "cpu/kernels.h"
+#include "cpu/quantize.h"
 
 namespace ditfuse::DITFUSE_ISA {
 namespace {
@@ -63,6 +64,7 @@ struct Row {
   const T* next;
   Row(const View& view, int64_t batch, int64_t token)
       : now(row_of<T>(view, batch, token)), next(following(now, view)) {}
+  explicit Row(T* scratch) : now(scratch), next(scratch) {}
 };
 
 template <class X, class R>
@@ -98,14 +100,16 @@ Moments moments_of(const In* y, int64_t width, bool rms, const X* next_x) {
   return {mean, sum(squares) / width};
 }
 
-template <class In, class X>
-void normalize(const In* y, const NormArgs& args, const Coefficients& coefficients, const X* next_x, Row<X> out) {
+template <class In, class X, class Out>
+void normalize(const In* y, const NormArgs& args, const Coefficients& coefficients, const X* next_x, Row<Out> out) {
   const int64_t width = args.x.size[2];
   const Moments moments = args.normalize ? moments_of(y, width, args.rms, next_x) : Moments{};
   const Vec mean = splat(moments.mean), factor = splat(args.normalize ? 1 / sqrtf(moments.variance + args.eps) : 1);
   const float *multiplier = coefficients.multiplier, *addend = coefficients.addend;
+  const bool is_first_pass = !args.normalize;
   const auto modulated = [=](auto columns) {
     columns.prefetch(out.next);
+    if (is_first_pass) columns.prefetch(next_x);
     return fma((columns.read(y) - mean) * factor, columns.read(multiplier), columns.read(addend));
   };
   if (args.silu) return for_columns(width, [=](auto columns) { columns.write(out.now, silu(modulated(columns))); });
@@ -116,17 +120,24 @@ template <class X, class R>
 void run(const NormArgs& args, Share share) {
   const int64_t tokens = args.x.size[1], width = args.x.size[2];
   Coefficients coefficients(args, share.scratch, share.scratch_pitch);
+  const Row<float> wide(share.scratch + (kNormScratchRows - 1) * share.scratch_pitch);
   for (int64_t i = share.begin; i < share.end; ++i) {
     const int64_t batch = i / tokens, token = i % tokens;
     coefficients.move_to(batch, token);
-    const Row<X> x(args.x, batch, token), out(args.out, batch, token);
+    const Row<X> x(args.x, batch, token);
+    const auto write = [&](const auto* y) {
+      if (!args.out_scales.data) return normalize(y, args, coefficients, x.next, Row<X>(args.out, batch, token));
+      normalize(y, args, coefficients, x.next, wide);
+      int8_t* out = row_of<int8_t>(args.out, batch, token);
+      *row_of<float>(args.out_scales, batch, token) = write_int8(wide.now, width, args.group, out);
+    };
     if (!args.residual.data) {
-      normalize(x.now, args, coefficients, x.next, out);
+      write(x.now);
       continue;
     }
     const Row<R> residual(args.residual, batch, token), stored(args.residual_out, batch, token);
     add_gated(residual, x, coefficients.gate, width, stored);
-    if (out.now) normalize(stored.now, args, coefficients, x.next, out);
+    if (args.out.data) write(stored.now);
   }
 }
 

@@ -18,10 +18,37 @@ inline Vec at_least(Vec v, Vec limit) { return _mm512_max_ps(limit, v); }
 inline Vec at_most(Vec v, Vec limit) { return _mm512_min_ps(limit, v); }
 inline Vec low_bits_as_exponent(Vec v) { return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23)); }
 
+inline __m512i lane_numbers() { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
+inline Vec exchange(Vec v, int mask) { return _mm512_permutexvar_ps(lane_numbers() ^ _mm512_set1_epi32(mask), v); }
+
+inline Vec in_order(Vec v) {
+  asm volatile("" : "+v"(v));
+  return v;
+}
+
+#ifdef __AVX512VNNI__
+constexpr int kIntegersPerWord = 4;
+inline Vec dot_bytes(Vec a, Vec b, Vec sum) { return (Vec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+inline Vec dot_shorts(Vec a, Vec b, Vec sum) { return (Vec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+#else
+constexpr int kIntegersPerWord = 2;
+inline Vec dot_shorts(Vec a, Vec b, Vec sum) {
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));  // as in simd_avx2.h
+  return sum;
+}
+#endif
+
+inline Vec low_halves(Vec first, Vec second) {
+  return (Vec)_mm512_mask_blend_epi16(0xaaaaaaaa, (__m512i)first, _mm512_slli_epi32((__m512i)second, 16));
+}
+
+inline Vec add_integers(Vec a, Vec b) { return (Vec)_mm512_add_epi32((__m512i)a, (__m512i)b); }
+inline Vec difference_of_integers(Vec a, Vec b) { return _mm512_cvtepi32_ps(_mm512_sub_epi32((__m512i)a, (__m512i)b)); }
+
 #ifdef __AVX512BF16__
 // Each lane holds both inputs' lanes as bf16.
 inline Vec paired(Vec first, Vec second) {
-  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const __m512i lanes = lane_numbers();
   const __m512i order = _mm512_or_si512(lanes, _mm512_slli_epi32(_mm512_add_epi32(lanes, _mm512_set1_epi32(16)), 16));
   return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh(second, first)));
 }
@@ -40,6 +67,10 @@ inline Vec load(const BFloat16* from) {
 
 inline void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 inline void store(Half* to, Vec v) { store_bits(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline void store(int8_t* to, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(v)));
+}
 
 inline void store(BFloat16* to, Vec v) {
 #ifdef __AVX512BF16__

@@ -54,6 +54,46 @@ inline Vec swap_pairs(Vec v) {
   return from_lanes([&](int i) { return v.lane[i ^ 1]; });
 }
 
+// Lane i takes the value of lane i ^ mask.
+inline Vec exchange(Vec v, int mask) {
+  return from_lanes([&](int i) { return v.lane[i ^ mask]; });
+}
+
+// Makes the compiler finish v here, in a register. Otherwise GCC starts many products before it adds any, and keeps a
+// second copy of each sum that is later cast, and so spills.
+inline Vec in_order(Vec v) { return v; }
+
+// For these, a lane's bits are integers: so many of an operand's, or one 32-bit sum.
+constexpr int kIntegersPerWord = 2;
+
+inline Vec dot_shorts(Vec a, Vec b, Vec sum) {
+  struct Pair {
+    int16_t first, second;
+  };
+  return from_lanes([&](int i) {
+    const Pair x = bit_cast<Pair>(a.lane[i]), y = bit_cast<Pair>(b.lane[i]);
+    return bit_cast<float>(bit_cast<int32_t>(sum.lane[i]) + x.first * y.first + x.second * y.second);
+  });
+}
+
+// A pair, of each one's low 16 bits.
+inline Vec low_halves(Vec first, Vec second) {
+  return from_lanes([&](int i) {
+    return bit_cast<float>((bit_cast<uint32_t>(first.lane[i]) & 0xffff) | bit_cast<uint32_t>(second.lane[i]) << 16);
+  });
+}
+
+inline Vec add_integers(Vec a, Vec b) {
+  return from_lanes(
+      [&](int i) { return bit_cast<float>(bit_cast<uint32_t>(a.lane[i]) + bit_cast<uint32_t>(b.lane[i])); });
+}
+
+// As a float.
+inline Vec difference_of_integers(Vec a, Vec b) {
+  return from_lanes(
+      [&](int i) { return static_cast<float>(bit_cast<int32_t>(a.lane[i]) - bit_cast<int32_t>(b.lane[i])); });
+}
+
 inline float sum(Vec v) {
   const float* x = v.lane;
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));

@@ -7,7 +7,7 @@ namespace {
 template <bool kFp8>
 struct Params {
   Rows<Vector<BFloat16>> x, values;
-  Output<kFp8> out;
+  Output<kFp8 ? DType::fp8 : DType::bf16> out;
   unsigned run_length;
 };
 
@@ -50,7 +50,7 @@ int launch_form(const ActivationArgs& args, void* stream) {
 }  // namespace
 
 int specialised(const ActivationArgs& args, void* stream) {
-  if (args.x.dtype != DType::bf16 || args.bias.data) return kDoesNotFit;
+  if (args.x.dtype != DType::bf16 || args.bias.data || args.out.dtype == DType::i8) return kDoesNotFit;
   return args.out_scales.data ? launch_form<true>(args, stream) : launch_form<false>(args, stream);
 }
 

@@ -24,4 +24,9 @@ int probe(int device, bool* matrix_cores) {
   return 0;
 }
 
+bool has_fp8_attention() {
+  cudaFuncAttributes code;
+  return cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(nothing)) == 0 && has_fp8_mma(code);
+}
+
 }  // namespace ditfuse::gpu

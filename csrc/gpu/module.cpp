@@ -28,9 +28,11 @@ bool matrix_cores(int device) {
   return present;
 }
 
-bool hopper(int device) {
-  check(select_device(device));
-  return has_hopper_attention();
+auto asked_of_device(bool (*question)()) {
+  return [=](int device) {
+    check(select_device(device));
+    return question();
+  };
 }
 
 }  // namespace
@@ -40,10 +42,12 @@ PYBIND11_MODULE(_gpu, module) {
   using namespace ditfuse;
   module.attr("platform") = gpu::platform();
   module.def("has_matrix_cores", gpu::matrix_cores, "Raises if this build cannot run on the device at all.");
-  module.def("has_hopper_attention", gpu::hopper);
+  module.def("has_hopper_attention", gpu::asked_of_device(gpu::has_hopper_attention));
+  module.def("has_fp8_attention", gpu::asked_of_device(gpu::has_fp8_attention));
   module.def("norm_modulate", gpu::bound(gpu::norm_modulate, norm_args_from));
   module.def("qk_norm_rope", gpu::bound(gpu::qk_norm_rope, rope_args_from));
   module.def("activation", gpu::bound(gpu::activation, activation_args_from));
   module.def("attention", gpu::bound(gpu::attention, attention_args_from));
+  module.def("int8_attention", gpu::bound(gpu::int8_attention, int8_attention_args_from));
   module.def("hopper_attention", gpu::bound(gpu::hopper_attention, attention_args_from));
 }

@@ -79,7 +79,8 @@ struct Token {
   }
 };
 
-template <class X, class R, bool kResidual, bool kFp8, int N>
+// kOut is fp8 or i8 for such a result, and otherwise unused.
+template <class X, class R, bool kResidual, DType kOut, int N>
 __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const NormArgs args) {
   const Token<X, R, kResidual, N> token(args);
   const int64_t width = args.x.size[2];
@@ -128,48 +129,45 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const Nor
     });
     factor *= rsqrtf(block_sum<1>(squares) / static_cast<float>(width) + args.eps);
   }
-  const auto for_results = [&](auto body) {
-    for_all([&](const Floats<N>& y, int64_t column) { body(token.modulated(y, mean, factor, column), column); });
-  };
-  if constexpr (kFp8) {
-    // The row is modulated twice, first to find its largest value. Holding it in fp32 would double the registers.
-    float largest = 0;
-    for_results([&](const Floats<N>& y, int64_t) {
-#pragma unroll
-      for (float value : y.at) largest = larger_magnitude(largest, value);
-    });
-    const float scale = fp8_scale(block_magnitude(largest));
+  if constexpr (kOut == DType::fp8 || kOut == DType::i8) {
     const unsigned tokens = args.x.size[1];
-    if (threadIdx.x == 0) *row_of<float>(args.out_scales, blockIdx.x / tokens, blockIdx.x % tokens) = scale;
-    for_results([&](const Floats<N>& y, int64_t column) { store_fp8(token.out + column, y, fast_inverse(scale)); });
+    float* scale = row_of<float>(args.out_scales, blockIdx.x / tokens, blockIdx.x % tokens);
+    const auto result = [&](int64_t column) { return token.modulated(token.read_again(column), mean, factor, column); };
+    write_quantized<kOut, N>(result, width, args.group, token.out, scale);
   } else {
     X* out = reinterpret_cast<X*>(token.out);
-    for_results([&](const Floats<N>& y, int64_t column) { store(out + column, rounded<X>(y)); });
+    for_all([&](const Floats<N>& y, int64_t column) {
+      store(out + column, rounded<X>(token.modulated(y, mean, factor, column)));
+    });
   }
 }
 
-template <class X, class R, bool kResidual, bool kFp8 = false>
+template <class X, class R, bool kResidual, DType kOut = DType::f32>
 int launch_for(const NormArgs& args, void* stream) {
   bool wide = args.x.size[2] % kWide == 0 && rows_aligned(args.weight, 1) && rows_aligned(args.bias, 1);
   const View* rows[] = {&args.x, &args.residual, &args.gate, &args.scale, &args.shift, &args.out, &args.residual_out};
   for (const View* view : rows) wide = wide && rows_aligned(*view, 3);
   const int64_t per_thread = kHeld * (wide ? kWide : 1);
-  return launch(
-      wide ? norm_modulate_kernel<X, R, kResidual, kFp8, kWide> : norm_modulate_kernel<X, R, kResidual, kFp8, 1>,
-      args.x.size[0] * args.x.size[1], threads_for((args.x.size[2] + per_thread - 1) / per_thread), 0, stream, args);
+  return launch(wide ? norm_modulate_kernel<X, R, kResidual, kOut, kWide>
+                     : norm_modulate_kernel<X, R, kResidual, kOut, narrowest(kOut)>,
+                args.x.size[0] * args.x.size[1], threads_for((args.x.size[2] + per_thread - 1) / per_thread), 0, stream,
+                args);
+}
+
+template <DType kOut>
+int launch_quantizing(const NormArgs& args, void* stream) {
+  using X = BFloat16;
+  return (args.residual.data ? launch_for<X, X, true, kOut> : launch_for<X, X, false, kOut>)(args, stream);
 }
 
 }  // namespace
 
-// Python has checked that an fp8 result comes from bf16.
+// Python has checked that an 8-bit result comes from bf16, and that rows on their way to int8 are aligned.
 int norm_modulate(const NormArgs& args, int variant, void* stream) {
   if (const int result = variant == kGeneral ? kDoesNotFit : specialised(args, stream); result != kDoesNotFit)
     return result;
-  if (args.out_scales.data) {
-    using X = BFloat16;
-    return args.residual.data ? launch_for<X, X, true, true>(args, stream)
-                              : launch_for<X, X, false, true>(args, stream);
-  }
+  if (args.out_scales.data)
+    return (args.out.dtype == DType::i8 ? launch_quantizing<DType::i8> : launch_quantizing<DType::fp8>)(args, stream);
   return with_type(args.x.dtype, [&](auto x) {
     using X = decltype(x);
     if (!args.residual.data) return launch_for<X, X, false>(args, stream);

@@ -17,6 +17,7 @@ enum Form : unsigned {
   kFp32Tables = 1 << 9,
   kFp32Affine = 1 << 10,  // the weight and the bias
   kIndex = 1 << 11,
+  kInt8 = 1 << 12,
 };
 
 constexpr unsigned kModulated = kLayerNorm | kScale | kShift, kGated = kResidual | kGate;
@@ -27,7 +28,7 @@ struct Params {
   using Table = Vector<std::conditional_t<bool(kForm& kFp32Tables), float, BFloat16>>;
   using Affine = Vector<std::conditional_t<bool(kForm& kFp32Affine), float, BFloat16>>;
   Rows<Vector<BFloat16>> x, residual, stored;
-  Output<bool(kForm& kFp8)> out;
+  Output<(kForm & kInt8) ? DType::i8 : (kForm & kFp8) ? DType::fp8 : DType::bf16> out;
   Rows<Table> gate, scale, shift;
   const Affine *weight, *bias;
   Rows<int32_t> index;
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(Here::kThreads) norm_form_kernel(const Params<
       }
     }
   }
-  if constexpr (kForm & (kLayerNorm | kRmsNorm | kFp8)) params.out.write(place, y);
+  if constexpr (kForm & (kLayerNorm | kRmsNorm | kFp8 | kInt8)) params.out.write(place, y);
 }
 
 // The most rows that any table has.
@@ -151,9 +152,10 @@ struct Family {
   }
 };
 
-// Each of these forms as it is and with an fp8 result, and the gated residual alone.
+// Each of these forms as it is, to fp8 and to int8, and the gated residual alone.
 template <class FormWidths, unsigned kCommon, unsigned... kForms>
-using Block = Family<FormWidths, kCommon | kGated, (kCommon | kForms)..., (kCommon | kForms | kFp8)...>;
+using Block = Family<FormWidths, kCommon | kGated, (kCommon | kForms)..., (kCommon | kForms | kFp8)...,
+                     (kCommon | kForms | kInt8)...>;
 
 template <class FormWidths, unsigned kCommon>
 using WanBlock = Block<FormWidths, kCommon, kModulated, kGated | kAffine | kFp32Affine, kResidual | kModulated>;
@@ -163,7 +165,9 @@ using WanByToken = WanBlock<Widths<3072>, kFp32Tables | kIndex>;
 using Flux = Block<Widths<3072, 4096, 6144>, 0, kModulated, kGated | kModulated>;
 using ZImage = Block<Widths<3840>, kFp32Tables, kScaledRms, kGated | kScaledRms>;
 using Plain = Family<Widths<1536, 3072, 3840, 5120>, kRmsNorm | kWeight>;
-using Quantise = Family<Widths<1536, 3072, 3840, 4096, 5120, 6144, 12288, 15360, 16384, 24576>, kFp8>;
+using Quantise = Family<Widths<1536, 3072, 3840, 4096, 5120, 6144, 12288, 15360, 16384, 24576>, kFp8, kInt8>;
+// int8 products have the activation in their epilogue, so a feed-forward layer's hidden rows come here.
+using QuantiseHidden = Family<Widths<8960, 9216, 10240, 13824, 14336, 18432>, kInt8>;
 
 }  // namespace
 
@@ -172,6 +176,7 @@ int specialised(const NormArgs& args, void* stream) {
   const bool normed = args.out.data && args.normalize, indexed = args.index.data && table_rows(args) > 1;
   bool fits = all_are(DType::bf16, {&args.x, &args.residual}) && !args.silu;
   fits &= normed || !args.out.data || !args.residual.data;
+  fits &= args.out.dtype != DType::i8 || args.group == kLanes * kWide;
   fits &= !indexed || args.index.dtype == DType::i32;
   for (const auto& views : {tables, affine}) fits &= all_are(DType::bf16, views) || all_are(DType::f32, views);
   for (const View* table : tables) fits &= !table->data || table->size[1] == table_rows(args);
@@ -181,10 +186,11 @@ int specialised(const NormArgs& args, void* stream) {
   const unsigned form = flag(args.residual.data, kResidual) | flag(args.gate.data, kGate) |
                         flag(normed, args.rms ? kRmsNorm : kLayerNorm) | flag(args.weight.data, kWeight) |
                         flag(args.bias.data, kBias) | flag(args.scale.data, kScale) | flag(args.shift.data, kShift) |
-                        flag(args.out_scales.data, kFp8) | flag(!all_are(DType::bf16, tables), kFp32Tables) |
+                        flag(args.out_scales.data, args.out.dtype == DType::i8 ? kInt8 : kFp8) |
+                        flag(!all_are(DType::bf16, tables), kFp32Tables) |
                         flag(!all_are(DType::bf16, affine), kFp32Affine) | flag(indexed, kIndex);
-  for (const auto launch :
-       {Wan::launch, WanByToken::launch, Flux::launch, ZImage::launch, Plain::launch, Quantise::launch}) {
+  for (const auto launch : {Wan::launch, WanByToken::launch, Flux::launch, ZImage::launch, Plain::launch,
+                            Quantise::launch, QuantiseHidden::launch}) {
     if (const int result = launch(form, args, stream); result != kDoesNotFit) return result;
   }
   return kDoesNotFit;

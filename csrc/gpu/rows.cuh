@@ -8,8 +8,7 @@
 #include <initializer_list>
 #include <type_traits>
 
-#include "common/reductions.cuh"
-#include "common/vectors.cuh"
+#include "common/quantize.cuh"
 
 namespace ditfuse::gpu {
 
@@ -58,7 +57,7 @@ struct Rows {
 
 template <class T>
 using Vector = Stored<T, kWide>;
-using Fp8Vector = uint2;
+using ByteVector = uint2;
 
 // Turns Views into Rows, and remembers whether any could not be.
 struct Addressing {
@@ -108,10 +107,10 @@ DITFUSE_DEVICE void for_held(Floats<kWide> (&held)[kHeld], Body body) {
   }
 }
 
-// Where a kernel's result goes: bf16 rows, or fp8 rows and their scales.
-template <bool kFp8>
+// Where a kernel's result goes: bf16 rows, or 8-bit rows and their scales. int8 is rotated in groups of 256.
+template <DType kType>
 struct Output {
-  Rows<std::conditional_t<kFp8, Fp8Vector, Vector<BFloat16>>> values;
+  Rows<std::conditional_t<kType == DType::bf16, Vector<BFloat16>, ByteVector>> values;
   Rows<float> scales;
 
   Output(Addressing& addressing, const View& out, const View& out_scales)
@@ -121,16 +120,18 @@ struct Output {
   template <class Here, int kHeld>
   __device__ void write(const Here& place, Floats<kWide> (&held)[kHeld]) const {
     auto* to = values.at(place);
-    if constexpr (kFp8) {
+    if constexpr (kType != DType::bf16) {
+      constexpr int kGroup = kType == DType::i8 ? kLanes * kWide : 1;
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) rotate(held[i], kGroup);
       float largest = 0;
       for_held(held, [&](float value) { largest = larger_magnitude(largest, value); });
       const uint32_t bits = max_of_32_lanes(bit_cast<uint32_t>(largest));
       const auto combine = [](uint32_t a, uint32_t b) { return a > b ? a : b; };
-      const float scale = fp8_scale(bit_cast<float>(over_groups<Here::kGroups, 2>(bits, combine)));
-      if (place.vector == 0) *scales.at(place.batch, place.token, 0) = scale;
-      const float factor = fast_inverse(scale);
+      const Scaling scaling = scaling_for<kType>(bit_cast<float>(over_groups<Here::kGroups, 2>(bits, combine)), kGroup);
+      if (place.vector == 0) *scales.at(place.batch, place.token, 0) = scaling.scale;
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) to[i * kLanes] = as_fp8(held[i], factor);
+      for (int i = 0; i < kHeld; ++i) to[i * kLanes] = as_bytes<kType>(held[i], scaling.factor);
     } else {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) to[i * kLanes] = rounded<BFloat16>(held[i]);

@@ -11,7 +11,7 @@ from .errors import BackendError, DecodingError, DitfuseWarning, InputError, Run
 
 if TYPE_CHECKING:
     from . import nn, ops
-    from .patching import patch, unpatch
+    from .patching import patch, quantize, unpatch
     from .pipelines import load
     from .runtime.output import Output
     from .runtime.pipeline import Pipeline
@@ -29,6 +29,7 @@ __all__ = [
     "nn",
     "ops",
     "patch",
+    "quantize",
     "unpatch",
 ]
 
@@ -37,6 +38,7 @@ _HOMES = {
     "Output": ".runtime.output",
     "Pipeline": ".runtime.pipeline",
     "patch": ".patching",
+    "quantize": ".patching",
     "unpatch": ".patching",
 }
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ditfuse
+from ditfuse.bench.recording import OPS
 from ditfuse.cli import main, progress
 from ditfuse.ops._rope import ROPE
 from ditfuse.runtime import component
@@ -202,7 +203,8 @@ def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypat
     assert main(["doctor", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
     assert "cpu kernels: built with" in report
-    assert report.count(": cpu (first usable of cpu, torch)") == 8
+    assert report.count(": cpu (first usable of cpu, torch)") == 9
+    assert "int8_product: cpu (first" in report and "int8_attention: cpu (first" in report
     assert "attention: cpu (first usable of cpu, sdpa, torch)" in report
     wrong = ROPE.backends["cpu"]._replace(run=lambda call: call.q_out.copy_(call.q))
     monkeypatch.setitem(ROPE.backends, "cpu", wrong)
@@ -212,6 +214,15 @@ def test_doctor_names_each_ops_backend_and_catches_a_wrong_one(capsys, monkeypat
     monkeypatch.setattr(ROPE, "_verdicts", {})
     assert main(["doctor", "--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("cpu     WRONG: on a small input") == 3
+
+
+@pytest.mark.parametrize("name", ["int8_product", "quantize_heads", "int8_attention", "dequantize"])
+def test_doctor_catches_a_wrong_kernel_for_eight_bits(monkeypatch, name):
+    right = OPS[name].backends["cpu"]
+    wrong = right._replace(run=lambda call: (right.run(call), call.out[:, 0].zero_()), repeater=None)
+    monkeypatch.setitem(OPS[name].backends, "cpu", wrong)
+    monkeypatch.setattr(OPS[name], "_launches", {})
+    assert main(["doctor", "--device", "cpu"]) == 1
 
 
 @pytest.mark.parametrize("fault", ["closed", "broken"])

@@ -94,10 +94,11 @@ def test_the_gpu_kernels_pass_tunes_check_in_the_emulator(tuning_folder):
     if reason := emulation.obstacle():
         backends.unavailable(reason)
     emulation.build("cuda")
-    options = TuneOptions(**SMALL | {"tokens": 8}, ops="attention,norm_modulate,qk_norm_rope")
+    options = TuneOptions(**SMALL | {"tokens": 8}, ops="attention,attention_int8,norm_modulate,qk_norm_rope")
     tune(options, tuning.add_the_emulated_gpu)
     races = stored(tuning_folder)["races"]
     assert not any(race["struck"] for race in races)
+    assert any("to-int8" in race["form"] and "cuda" in race["seconds"] for race in races)
     assert {"cuda", "cuda/general", "cuda/8-waves", "hopper/2-stages"} < {name for r in races for name in r["seconds"]}
 
 

@@ -44,6 +44,7 @@ void compare_wgmma() {
 
 int main() {
   using Mma = cute::MMA_Traits<cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  using Int8Mma = cute::MMA_Traits<cute::SM80_16x8x32_S32S8S8S32_TN>;
   compare_wgmma();
   // CUTLASS maps (lane, element) to one index; the two steps say how that index is made of row and column.
   const auto compare = [&](int theirs, emulator::Place ours, int row_step, int column_step) {
@@ -53,6 +54,11 @@ int main() {
     for (int i = 0; i < 4; ++i) {
       compare(Mma::BLayout{}(lane, i), emulator::mma_b(lane, i), 8, 1);
       compare(Mma::CLayout{}(lane, i), emulator::mma_c(lane, i), 1, 16);
+    }
+    for (int i = 0; i < 16; ++i) {
+      compare(Int8Mma::ALayout{}(lane, i), emulator::byte_mma_a(lane, i), 1, 16);
+      compare(Int8Mma::BLayout{}(lane, i / 2), emulator::byte_mma_b(lane, i / 2), 8, 1);
+      compare(Int8Mma::CLayout{}(lane, i / 4), emulator::mma_c(lane, i / 4), 1, 16);
     }
     for (int i = 0; i < 8; ++i) {
       compare(Mma::ALayout{}(lane, i), emulator::mma_a(lane, i), 1, 16);

@@ -14,6 +14,10 @@ constexpr Place mma_a(int lane, int i) { return {lane / 4 + i / 2 % 2 * 8, lane 
 constexpr Place mma_b(int lane, int i) { return {lane % 4 * 2 + i % 2 + i / 2 * 8, lane / 4}; }
 constexpr Place mma_c(int lane, int i) { return {lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2}; }
 
+// The same for mma.m16n8k32, whose elements are bytes.
+constexpr Place byte_mma_a(int lane, int i) { return {lane / 4 + i / 4 % 2 * 8, lane % 4 * 4 + i % 4 + i / 8 * 16}; }
+constexpr Place byte_mma_b(int lane, int i) { return {lane % 4 * 4 + i % 4 + i / 4 * 16, lane / 4}; }
+
 // The row is also the lane that supplied its address.
 constexpr Place ldmatrix(int lane, int i, bool transposed) {
   const int across = lane / 4, along = lane % 4 * 2 + i % 2, matrix = i / 2;

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse import InputError
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.options import EngineOptions
 from ditfuse.pipelines import open_pipeline
 from support.checkpoints import edit_json as edit

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError
 from ditfuse.io import gguf_files, tensors
+from ditfuse.io.stored import read_together
 from ditfuse.pipelines import encoders
 from ditfuse.runtime import quant
 from support import graphs
@@ -137,7 +138,7 @@ def test_fp8_is_scaled_before_fusing_and_stays_small(wide_wan, original, tmp_pat
         stored |= {key: (original[key] / scale).to(dtype), layer + word: scale, layer + "scale_input": torch.ones(())}
         values[key] = stored[key].float() * scale
     save_file(stored, file := tmp_path / "fp8.safetensors")
-    assert_runs_like(wide_wan, file, values, tmp_path, shrinks=0.5)
+    assert_runs_like(wide_wan, file, values, tmp_path, shrinks=(64 + 4) / 128)  # A row of 64, and its scale.
 
 
 def write_gguf(file, stored):
@@ -252,15 +253,15 @@ def test_text_encoders_saved_by_other_releases(tiny, tmp_path, name, rename, ext
 
 
 def test_a_tensor_is_converted_in_chunks_and_a_changed_file_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr("ditfuse.io.stored._CHUNK_BYTES", 64)
     save_file({"w": (values := torch.randn(7, 11))}, file := tmp_path / "w.safetensors")
     stored = tensors.read_headers([file])["w"]
     targets = [torch.empty(55, dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
-    tensors.read_together((stored.rows(2, 5), target) for target in targets)
+    read_together((stored.rows(2, 5), target) for target in targets)
     assert all(torch.equal(target, values[2:].flatten().to(target.dtype)) for target in targets)
     save_file({"w": torch.randn(7, 12)}, file)
     with pytest.raises(RunError, match="has changed since it was opened"):
-        tensors.read_together([(stored, torch.empty(77))])
+        read_together([(stored, torch.empty(77))])
 
 
 def test_a_pickle_that_is_saved_over_is_noticed_too(wide_wan, original, tmp_path):

@@ -18,17 +18,18 @@ from support.backends import HAS_TRITON, unavailable
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 KERNEL_COUNTS = {
-    "norm_modulate": 28,
+    "norm_modulate": 30,
     "qk_norm_rope": 6,
     "qk_norm_rope_scalar": 3,
-    "activation": 8,
+    "activation": 9,
     "attention": 12,
-    "norm_form": 62,
+    "norm_form": 98,
     "rope_form": 7,
     "activation_form": 16,
 }
 # For each 16 bytes of rows that a specialised kernel moves. An H100 has time for about 158.
 MOST_INSTRUCTIONS = 64
+MOST_WITH_A_ROTATION = 158
 
 
 def output(*command, **options):
@@ -46,11 +47,12 @@ class Kernel(NamedTuple):
         return Kernel(kind, re.findall(r"\b(?:true|false|\d+(?=u?\b))", arguments), code)
 
     @property
-    def writes_fp8(self):
+    def eight_bits(self):
+        """The type that it writes, if it is fp8 or int8."""
         if self.kind == "norm_form":
-            return bool(int(self.arguments[0]) & 256)
+            return {256: "fp8", 4096: "int8"}.get(int(self.arguments[0]) & (256 | 4096))
         position = {"norm_modulate": 1, "activation": 0, "activation_form": 1}.get(self.kind)
-        return position is not None and self.arguments[position] == "true"
+        return None if position is None else {"true": "fp8", "6": "fp8", "7": "int8"}.get(self.arguments[position])
 
     @property
     def uses_wide_rows(self):
@@ -62,13 +64,13 @@ class Kernel(NamedTuple):
         """By one thread of a specialised kernel. Tables and angles are not counted."""
         *_, width, most_held = self.arguments
         held = max(n for n in range(1, int(most_held) + 1) if int(width) // 256 % n == 0)
-        result = 8 if self.writes_fp8 else 16
+        result = 8 if self.eight_bits else 16
         if self.kind == "rope_form":
             return held * 64
         if self.kind == "activation_form":
             return held * (16 + 16 * (self.arguments[0] == "true") + result)
         form = int(self.arguments[0])
-        return held * (16 + 32 * (form & 1) + result * bool(form & (4 | 8 | 256)))
+        return held * (16 + 32 * (form & 1) + result * bool(form & (4 | 8 | 256 | 4096)))
 
     @property
     def instructions_for_16_bytes(self):
@@ -101,24 +103,28 @@ def check_hopper(kernel):
 @pytest.mark.parametrize("arch", ["75", "80", "89", "90a", "100", "120"])
 def test_cuda(tmp_path, arch):
     kernels, said = compiled_for_cuda(tmp_path, arch)
-    assert Counter(kernel.kind for kernel in kernels) == {**KERNEL_COUNTS, "hopper_attention": 8}
+    assert Counter(kernel.kind for kernel in kernels) == {**KERNEL_COUNTS, "hopper_attention": 8, "int8_attention": 8}
     assert not re.findall(".*(?:warning|Performance Loss).*", said), "ptxas says so when it serialises wgmma"
     assert [kernel[:2] for kernel in kernels if re.search(r"\b(STL|LDL)\b", kernel.code)] == [], "these spill"
     for kernel in kernels:
         name, code = kernel[:2], kernel.code
         if kernel.uses_wide_rows:
-            assert "LDG.E.128" in code and ("STG.E.64" if kernel.writes_fp8 else "STG.E.128") in code, name
-        if kernel.writes_fp8:
+            assert "LDG.E.128" in code and ("STG.E.64" if kernel.eight_bits else "STG.E.128") in code, name
+        if kernel.eight_bits == "fp8":
             assert ("E4M3" in code) == (arch not in ("75", "80")), name
         if kernel.kind == "attention" and arch != "75":
             assert all(word in code for word in ("HMMA.16816", "LDSM", "LDGSTS", "STG.E.128")), name
             assert ("LDG.E.U16" in code) == (kernel.arguments[1] == "true"), f"{name} and reading a bias"
+        if kernel.kind == "int8_attention" and int(arch.strip("a")) >= (89 if kernel.arguments[1] == "true" else 80):
+            assert all(word in code for word in ("IMMA.16832", "LDSM", "LDGSTS")), name
+            assert ("QMMA.16832" in code) == (kernel.arguments[1] == "true" and arch in ("89", "120")), name
         if kernel.kind == "hopper_attention" and arch == "90a":
             check_hopper(kernel)
     # On sm_75 the models are not in bf16, and on sm_80 they do not multiply fp8.
-    hot = [k for k in kernels if k.kind.endswith("_form") and arch != "75" and not (arch == "80" and k.writes_fp8)]
-    counts = [(k.instructions_for_16_bytes, *k[:2]) for k in hot]
-    assert [count for count in counts if count[0] > MOST_INSTRUCTIONS] == []
+    for kernel in kernels:
+        if kernel.kind.endswith("_form") and arch != "75" and (arch, kernel.eight_bits) != ("80", "fp8"):
+            most = MOST_WITH_A_ROTATION if kernel.eight_bits == "int8" else MOST_INSTRUCTIONS
+            assert kernel.instructions_for_16_bytes <= most, kernel[:2]
 
 
 @pytest.mark.parametrize(("arch", "wave"), [("gfx90a", 64), ("gfx942", 64), ("gfx950", 64), ("gfx1100", 32)])
@@ -136,7 +142,7 @@ def test_hip(tmp_path, arch, wave):
     for kernel in kernels:
         name, code = kernel[:2], kernel.code
         if kernel.uses_wide_rows:
-            store = "dwordx2|b64" if kernel.writes_fp8 else "dwordx4|b128"
+            store = "dwordx2|b64" if kernel.eight_bits else "dwordx4|b128"
             assert re.search("global_load_(dwordx4|b128)", code) and re.search(f"global_store_({store})", code), name
         if kernel.kind == "attention":
             assert ("v_mfma_f32_16x16x16" in code) == (wave == 64), name

@@ -57,6 +57,12 @@ def test_kernels_compile_cleanly(version, arch):
     assert uses("attention 128", matrix) and uses("attention 64 fp16 everything", matrix)
     assert uses("attention 128", "cp.async.bulk.tensor") == (arch in ("sm_90", "sm_100"))
     assert arch == "gfx1100" or not uses("attention 128 fp32", "mma"), "fp32 must not be multiplied as TF32"
+    if arch != "sm_75":
+        integers = {"gfx942": "i8", "gfx1100": "iu8", "sm_100": "kind::i8"}.get(arch, "s8.s8")
+        if (arch, version) == ("sm_100", "3.6"):  # It has the B200's own instruction only for floats.
+            matrix, integers = "mma.sync", "s8.s8"
+        for case in ("int8 product", "int8 attention 128"):
+            assert any(name.startswith(matrix) and integers in name for name in report[case]["instructions"]), case
     if arch == "sm_90":  # The queries, and three stages of 128 keys and values.
         assert all(report[case]["shared"] >= 7 * 2**15 for case in ("attention 128", "attention 128 in blocks of 128"))
 

@@ -13,6 +13,7 @@ from ditfuse.bench.recording import model_calls
 from ditfuse.bench.shapes import MODELS
 from ditfuse.ops import _gpu
 from ditfuse.ops._attention import ATTENTION
+from ditfuse.ops._int8_product import INT8_PRODUCT
 from ditfuse.ops._norm import NORM
 from support import checks, formulas
 from support.backends import GPU, HAS_TRITON, NAMES
@@ -30,8 +31,8 @@ def ran_specialised():
 
 @functools.cache
 def row_calls(name):
-    calls = [call for fp8 in (False, True) for call in model_calls(MODELS[name], 10, BF16, fp8)[0]]
-    return {op.form(call): (op, problems._described(call)) for op, call in calls if op is not ATTENTION}
+    calls = [call for kind in (None, "fp8", "int8") for call in model_calls(MODELS[name], 10, BF16, kind)[0]]
+    return {op.form(call): (op, problems._described(call)) for op, call in calls if op not in (ATTENTION, INT8_PRODUCT)}
 
 
 @natives
@@ -46,7 +47,8 @@ def test_every_call_of_a_block_is_specialised_and_right(backend, name):
                 continue
             # The same roundings of the same values: only a near tie may fall the other way.
             assert (result.float() != wanted.float()).float().mean() < 2e-3, form
-            torch.testing.assert_close(result.float(), wanted.float(), rtol=torch.finfo(result.dtype).eps, atol=0.05)
+            rtol, atol = (0, 1) if result.dtype == torch.int8 else (torch.finfo(result.dtype).eps, 0.05)
+            torch.testing.assert_close(result.float(), wanted.float(), rtol=rtol, atol=atol)
         assert ran_specialised(), form
 
 

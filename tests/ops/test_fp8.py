@@ -76,6 +76,12 @@ def test_widening_is_exact_for_every_value():
     assert torch.equal(quantised.widened(), EVERY[None] * 0.37)
 
 
+def test_widening_is_not_bound_by_a_backend_that_is_named_for_the_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with ops.use_backend("triton"):
+        assert ops.Fp8.of(torch.ones(2, 16)).widened().eq(1).all()
+
+
 def test_a_weight_of_several_pieces():
     weight = random(700, 1000) * torch.logspace(-3, 3, 700)[:, None]
     quantised = Fp8.of(weight)
@@ -98,13 +104,28 @@ def test_products(monkeypatch, native):
     assert ops.linear(x[:, :0], weight, bias).shape == (2, 0, 48)
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_89", "gfx942"])
+def test_an_mi300_multiplies_in_its_own_e4m3(monkeypatch):
+    x, weight = Fp8.of(random(1, 5, 64, dtype=torch.bfloat16)), Fp8.of(random(48, 64, dtype=torch.bfloat16))
+    x.values[0, 0, :9] = weight.values[0, :9] = -0.0
+
+    def product(a, b, scale_a, scale_b, bias, out_dtype):
+        assert a.dtype == b.dtype == torch.float8_e4m3fnuz
+        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+    expected = ((x.values.float() @ weight.values.float().T) * x.scales * weight.scales.T).bfloat16()
+    libraries.install(monkeypatch, "gfx942")
+    monkeypatch.setattr(torch, "_scaled_mm", product)
+    monkeypatch.setattr(_fp8, "_scaled_mm_works", _fp8._scaled_mm_works.__wrapped__)
+    assert torch.equal(ops.linear(x, weight), expected)
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "gfx1100", "gfx942"])
 def test_fp8_products_are_tried_before_they_are_trusted(monkeypatch, card):
     libraries.install(monkeypatch, card)
     monkeypatch.setattr(_fp8, "_scaled_mm_works", _fp8._scaled_mm_works.__wrapped__)
     asked = (64, 64), torch.bfloat16, torch.device("cpu")
 
-    def right(a, b, scale_a, scale_b, out_dtype):
+    def right(a, b, scale_a, scale_b, bias, out_dtype):
         assert (scale_a.shape, scale_b.shape, b.stride(0)) == ((len(a), 1), (1, b.shape[1]), 1)
         return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
@@ -112,7 +133,7 @@ def test_fp8_products_are_tried_before_they_are_trusted(monkeypatch, card):
         raise RuntimeError("Rowwise scaling is not currently supported on your device")
 
     monkeypatch.setattr(torch, "_scaled_mm", right)
-    assert ops.takes_fp8(*asked) == (card == "sm_89")
+    assert ops.takes_fp8(*asked) == (card in ("sm_89", "gfx942"))
     faults = {"Rowwise scaling": missing, "they differ": lambda *args, **kwargs: right(*args, **kwargs) * 1.1}
     for reason, fault in faults.items() if card == "sm_89" else ():
         monkeypatch.setattr(torch, "_scaled_mm", fault)

@@ -11,6 +11,8 @@ from ditfuse.bench.recording import model_calls
 from ditfuse.bench.shapes import MODELS
 from ditfuse.ops import _gpu
 from ditfuse.ops._attention import ATTENTION
+from ditfuse.ops._int8_attention import INT8_ATTENTION, quantized_call
+from ditfuse.ops._int8_product import INT8_PRODUCT
 from support import libraries
 from support.backends import HAS_TRITON, unavailable
 
@@ -25,6 +27,8 @@ fp32_bias      sdpa    cuda    cuda    triton  triton  cuda    hip     triton
 kv_lens        sdpa    cuda    cuda    triton  triton  cuda    hip     triton
 sparse         sdpa    cuda    cuda    triton  triton  cuda    hip     triton
 vae            sdpa    sdpa    sdpa    sdpa    sdpa    sdpa    sdpa    sdpa
+int8_product   blas    triton  triton  triton  triton  triton  triton  triton
+int8_attention widened cuda    cuda    triton  triton  cuda    triton  triton
 """
 # What changes with FlashAttention 2 to 4, AITER and SageAttention installed.
 WITH_LIBRARIES = """
@@ -37,6 +41,7 @@ rows           triton  triton  triton  triton  triton  triton  triton  triton
 fp32_bias      sdpa    triton  triton  triton  triton  triton  triton  triton
 kv_lens        sdpa    triton  triton  triton  triton  triton  triton  triton
 sparse         sdpa    triton  triton  triton  triton  triton  triton  triton
+int8_attention widened triton  triton  triton  triton  triton  triton  triton
 """
 # The kinds of attention in each model's blocks, in their order. A ring, sparsity and patched models add the others.
 FAMILIES = {
@@ -60,7 +65,8 @@ def routes(card, *tables):
 
 def build_native(monkeypatch, card):
     module = SimpleNamespace(platform="hip" if card.startswith("gfx") else "cuda")
-    kernels = _gpu.Kernels(module, matrix_cores=card not in ("sm_75", "gfx1100"), hopper=card == "sm_90")
+    matrix_cores = card not in ("sm_75", "gfx1100")
+    kernels = _gpu.Kernels(module, matrix_cores, hopper=card == "sm_90", fp8_values=True)
     monkeypatch.setattr(_gpu, "kernels_for", lambda device: kernels)
 
 
@@ -71,8 +77,11 @@ def hot_calls(name, dtype):
     calls = model_calls(model, model.tokens, dtype)[0]
     attention = [call for op, call in calls if op is ATTENTION]
     assert ["dense" if call.key_bias is None else "fp32_bias" for call in attention] == FAMILIES[name].split()
+    int8_calls = model_calls(model, model.tokens, dtype, "int8")[0]
+    products = [("int8_product", op, call) for op, call in int8_calls if op is INT8_PRODUCT]
     if dtype == torch.bfloat16:
-        calls += model_calls(model, model.tokens, dtype, fp8=True)[0]
+        calls += model_calls(model, model.tokens, dtype, "fp8")[0]
+        calls += [(op, call) for op, call in int8_calls if op is not INT8_PRODUCT]
     dense = attention[0]
     (_, queries, heads, _), keys, new = dense.q.shape, dense.k.shape[1], dense.q.new_empty
     pixels = new(1, 6240, 1, 384, dtype=torch.float32)
@@ -87,6 +96,8 @@ def hot_calls(name, dtype):
         *(("rows", op, call) for op, call in calls if op is not ATTENTION),
         *zip(FAMILIES[name].split(), [ATTENTION] * len(attention), attention, strict=True),
         *((kind, ATTENTION, call) for kind, call in others.items()),
+        *products,
+        ("int8_attention", INT8_ATTENTION, quantized_call(dense, False, dense.q.device)[0]),
     ]
 
 

@@ -9,7 +9,7 @@ import torch
 import ditfuse
 from ditfuse import DitfuseWarning, InputError
 from ditfuse.io.state_dict import StateDict
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.options import EngineOptions
 from ditfuse.pipelines import open_pipeline
 from support.checkpoints import edit_json

@@ -15,7 +15,7 @@ import ditfuse
 from ditfuse import InputError, RunError
 from ditfuse.cli import main
 from ditfuse.io import checkpoint
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.pipelines import ming as ming_pipeline
 from ditfuse.pipelines import ming_encoders
 from support.checkpoints import edit_json

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ditfuse
 from ditfuse import InputError, RunError
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.runtime import component, torch_settings
 from support import recorded
 from support.families import DISTINCT, guided_request, picture

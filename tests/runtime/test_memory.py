@@ -12,7 +12,7 @@ import ditfuse
 from ditfuse import DitfuseWarning, InputError
 from ditfuse.io import state_dict
 from ditfuse.io.state_dict import Delta
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.options import EngineOptions, parse_options
 from ditfuse.pipelines import open_pipeline
 from ditfuse.runtime import device as devices

@@ -14,8 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import ditfuse
-from ditfuse.io import tensors
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.runtime import offload
 from ditfuse.runtime.component import Placement
 from support.checkpoints import TINY_DIT, save_wan
@@ -165,7 +164,7 @@ def test_large_weights_are_read_on_several_threads(tiny_wan, monkeypatch):
     threads = set()
     read_bytes = Stored.read_bytes
     monkeypatch.setattr(Stored, "read_bytes", lambda *args: threads.add(threading.get_ident()) or read_bytes(*args))
-    monkeypatch.setattr(tensors, "_CHUNK_BYTES", 256)
+    monkeypatch.setattr("ditfuse.io.stored._CHUNK_BYTES", 256)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
     same_weights(dit_of(ditfuse.load(tiny_wan)).load(), expected)
     assert len(threads) > 2

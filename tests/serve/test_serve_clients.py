@@ -152,8 +152,15 @@ def test_an_uploaded_first_frame_gives_a_video_with_sound(host, load, tmp_path):
         assert any(frame.to_ndarray().any() for frame in file.decode(audio=0))
 
 
-def test_each_request_chooses_its_approximations(host, load):
-    pipeline, rough = load("z-image"), {"step_cache": 9, "sparse_attention": "tile", "quantization": "fp8"}
+@pytest.mark.parametrize(
+    "rough",
+    [
+        {"step_cache": 9, "sparse_attention": "tile", "quantization": "fp8"},
+        {"quantization": "int8", "attention_precision": "int8"},
+    ],
+)
+def test_each_request_chooses_its_approximations(host, load, rough):
+    pipeline = load("z-image")
     expected = [pipeline.generate(PROMPT, **SMALL, **options).frames[0] for options in (rough, {})]
     api = host(pipeline)
     assert np.array_equal(drawn(api, **rough), expected[0]) and np.array_equal(drawn(api), expected[1])

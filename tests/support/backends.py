@@ -23,6 +23,8 @@ NAMES = [
 ]
 if GPU:
     NAMES.append("hip-native" if torch.version.hip else "cuda-native")
+# These differ from the others only in their integer products.
+VNNI_NAMES = ["cpu-avx512_vnni", "cpu-avx_vnni"]
 # A GPU's SDPA is other code than the CPU's.
 ATTENTION_NAMES = [*NAMES, "hopper-emulated", "sdpa", "sdpa-stand-in", *["hopper-native", "sdpa-native"] * GPU]
 

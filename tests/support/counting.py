@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.models import ming_thinker
 from ditfuse.options import EngineOptions, parse_options
 from ditfuse.pipelines import open_pipeline

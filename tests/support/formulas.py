@@ -81,3 +81,23 @@ def attention(q, k, v, *, scale=None, **masks):
     lse = (q.double() @ k.double().mT * scale + bias).logsumexp(-1)
     out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale)
     return torch.where(lse[..., None] == -math.inf, 0, out).transpose(1, 2), lse
+
+
+def hadamard(group):
+    """The regular one, normalised."""
+    matrix = torch.ones(1, 1, dtype=torch.float64)
+    while len(matrix) < group:
+        matrix = torch.kron(matrix, matrix.new_tensor([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]]) / 2)
+    return matrix
+
+
+def rotated(x, group=None):
+    group = group or max(size for size in (1, 4, 16, 64, 256) if x.shape[-1] % size == 0)
+    return (x.double().unflatten(-1, (-1, group)) @ hadamard(group).to(x.device)).flatten(-2)
+
+
+def through_int8(x, group=None):
+    """What is left of x after it has been rotated, rounded and rotated back, in float64."""
+    y = rotated(x, group)
+    scales = (y.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    return rotated((y / scales).round() * scales, group)

@@ -9,12 +9,9 @@ from types import SimpleNamespace
 
 import torch
 
+from ditfuse.bench.recording import OPS
 from ditfuse.ops import _cards, _libraries, _tables, _torch_attention
-from ditfuse.ops._activation import ACTIVATION
-from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._cards import Card
-from ditfuse.ops._norm import NORM
-from ditfuse.ops._rope import ROPE
 
 CARDS = {
     architecture: Card(name, architecture, 0 if architecture.startswith("gfx") else 91900)
@@ -152,7 +149,7 @@ def install(monkeypatch, card, extras=()):
     monkeypatch.setattr(_torch_attention, "aten", stand_in)
     monkeypatch.setattr(_torch_attention, "can_use", stand_in.can_use)
     monkeypatch.setattr(_libraries, "_find", getattr(_libraries._find, "__wrapped__", _libraries._find))
-    for op in (NORM, ROPE, ACTIVATION, ATTENTION):
+    for op in OPS.values():
         monkeypatch.setattr(op, "_verdicts", {})
         monkeypatch.setattr(op, "_launches", {})
     _tables.forget()

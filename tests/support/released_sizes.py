@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from ditfuse.io import key_map
 from ditfuse.io.state_dict import StateDict
-from ditfuse.io.tensors import Stored
+from ditfuse.io.stored import Stored
 from ditfuse.runtime.component import ComponentSpec
 
 from .checkpoints import UMT5_XXL, edit_json

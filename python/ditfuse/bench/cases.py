@@ -38,6 +38,8 @@ CASES = {
     "linear": Kind("linear", "linear", F.linear),
     "linear_gelu": Kind("linear", "linear", formulas.linear_gelu),
     "linear_fp8": Kind("linear", "linear", F.linear, approximates=True),
+    "linear_int8": Kind("linear", "int8_product", F.linear, approximates=True),
+    "attention_int8": Kind("attention", "int8_attention", formulas.attention, approximates=True),
     "norm_modulate_fp8": Kind("norm_modulate", "norm_modulate", formulas.norm_modulate_fp8),
     "bias_gelu_fp8": Kind("bias_gelu", "activation", formulas.bias_gelu_fp8),
 }
@@ -82,6 +84,8 @@ class Case:
             "linear": 2 * rows * model.width * model.hidden,
         }.get(self.kind.op, 0)
         self.exact_flops = self.flops
+        # Peers round their tables and their intermediate values to bf16, so allow several roundings.
+        self.tolerance = 2**-6
         if isinstance(exact, ops.Fp8):
             self._own_options["out"] = ops.Fp8.empty_like(self.arguments[0])
         elif name == "linear_gelu":
@@ -90,6 +94,13 @@ class Case:
             x, weight = map(ops.Fp8.of, self.arguments[:2])
             self._ours = [x, weight, self.arguments[2]]
             self.expected = (F.linear(x.widened(), weight.widened(), self.arguments[2]),)
+        elif name == "linear_int8":  # x is rotated and rounded on the clock.
+            x, weight, bias = self.arguments
+            self._ours = [x, ops.Int8.of(weight), bias]
+            self.expected = (F.linear(ops.Int8.of(x).widened(), ops.Int8.of(weight).widened(), bias),)
+        elif name == "attention_int8":
+            self._own_options["precision"] = "int8"
+            self.tolerance = 2**-4  # It is held to the exact result, and fp8 values cost 4%.
         elif name == "sparse_attention":
             size = block_size(self.tokens)
             mask = half_mask((1, model.heads, *[-(-self.tokens // size)] * 2), self._generator)

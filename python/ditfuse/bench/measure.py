@@ -13,8 +13,6 @@ from .cases import Case
 from .peers import installed_peers, peer
 from .timing import Contender, Stopwatch, in_turns
 
-# Peers round their tables and their intermediate values to bf16, so allow several roundings.
-MAX_ERROR = 2**-6
 _FORMULAS = "eager", "torch.compile"
 
 
@@ -28,6 +26,8 @@ def _ceiling(case: Case) -> tuple[str, Contender, int]:
 
 
 def _backends(case: Case, hopper: bool) -> list[str]:
+    if case.kind.kernel.startswith("int8"):
+        return list(ops.backend_order(case.kind.kernel, case.device)[:-1])
     if case.kind.op == "linear":
         x, weight, bias = case.arguments
         widened = x.is_cpu and not _linear.multiplies_natively(x.dtype)
@@ -59,7 +59,7 @@ def measure(case: Case, rounds: int, compile_too: bool, hopper: bool) -> list[di
                 if (contender := make()) is None:
                     continue
                 error = case.error(contender())
-                if error < MAX_ERROR or (case.kind.approximates and name in _FORMULAS):
+                if error < case.tolerance or (case.kind.approximates and name in _FORMULAS):
                     contenders[name] = contender
                 else:
                     notes[name] = f"WRONG: relative error {error:.2g}"

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from ..ops import _fp8, _linear
+from ..ops import _linear
 from ..ops._attention import ATTENTION
 from ..ops._backends import Call
 from ..ops._dispatch import Op
+from ..ops._int8_attention import INT8_ATTENTION, has_fp8_cores, quantized_call
+from ..ops._int8_product import INT8_PRODUCT
 from ..runtime import costs
 from ..runtime.sparse_attention import block_size
 from .recording import OPS, LinearCall, model_calls
@@ -41,15 +43,19 @@ def _made(call: Call, device: torch.device) -> Call:
     """With random values. No two of its tensors share memory, so running it again and again changes no input."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def made(layout: Layout) -> Tensor:
+    def made(name: str, layout: Layout) -> Tensor:
         tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
         if layout.dtype == torch.bool:
             return tensor.copy_(half_mask(layout.shape, generator))
+        if layout.dtype == torch.int8:
+            return tensor.random_(-127, 128, generator=generator)
+        if name.endswith("_scales"):
+            return tensor.uniform_(2**-8, 2**-6, generator=generator)
         if not layout.dtype.is_floating_point:  # an index into a table of two rows
             return tensor.random_(2, generator=generator)
         return tensor.copy_(torch.randn(layout.shape, generator=generator, device=device))
 
-    return type(call)(*[made(value) if isinstance(value, Layout) else value for value in call])
+    return type(call)(*[made(name, v) if isinstance(v, Layout) else v for name, v in call._asdict().items()])
 
 
 class Contest(NamedTuple):
@@ -83,7 +89,7 @@ def _op_contest(name: str, described: Call, device: torch.device) -> Contest:
     def reference() -> list[Tensor]:
         return [result for result in op.reference(call) if result is not None]
 
-    return Contest(dict(contenders), reference, op.self_check_tolerance)
+    return Contest(dict(contenders), reference, op.tolerance(call))
 
 
 def _op_problem(op: Op, call: Call) -> Problem:
@@ -131,10 +137,16 @@ def _sage_cost(described: Call, device: torch.device) -> Contest:
     return Contest({name: functools.partial(ops.attention, *call[:3], backend=b) for name, b in backends.items()})
 
 
-def _fp8_cost(exact: list[LinearCall], rounded: list[LinearCall], device: torch.device) -> Contest:
+def _int8_attention_cost(precision: str, described: Call, device: torch.device) -> Contest:
+    attend = functools.partial(ops.attention, *_made(described, device)[:3])
+    return Contest({"exact": attend, "approximate": functools.partial(attend, precision=precision)})
+
+
+def _products_cost(kind: Any, exact: list[LinearCall], rounded: list[LinearCall], device: torch.device) -> Contest:
+    """`kind` is `Fp8` or `Int8`."""
     products = [_made(call, device) for call in exact]
     operands: list[tuple[Any, ...]] = [
-        (ops.Fp8.of(call.x) if twin.x.dtype == _fp8.FP8 else call.x, ops.Fp8.of(call.weight), call.bias)
+        (kind.of(call.x) if twin.x.dtype.itemsize == 1 else call.x, kind.of(call.weight), call.bias)
         for call, twin in zip(products, rounded, strict=True)
     ]
 
@@ -148,9 +160,10 @@ def _fp8_cost(exact: list[LinearCall], rounded: list[LinearCall], device: torch.
 def problems_of(model: Model, tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
     """Exact calls first, since an approximation's cost is measured against their winners."""
     calls, products = model_calls(model, tokens, dtype)
-    fp8_calls, fp8_products = model_calls(model, tokens, dtype, fp8=True)
+    fp8_calls, fp8_products = model_calls(model, tokens, dtype, "fp8")
+    int8_calls, int8_products = model_calls(model, tokens, dtype, "int8")
     multiplies_fp8 = ops.takes_fp8((16, 16), dtype, device)
-    yield from (_op_problem(op, call) for op, call in calls + fp8_calls * multiplies_fp8)
+    yield from (_op_problem(op, call) for op, call in calls + fp8_calls * multiplies_fp8 + int8_calls)
     yield from (_linear_problem(call, device) for call in products)
 
     def cost(kind: str, kernel: str, contest: Callable[..., Contest], *described: Any) -> Problem:
@@ -167,4 +180,9 @@ def problems_of(model: Model, tokens: int, dtype: torch.dtype, device: torch.dev
         yield _op_problem(ATTENTION, sparse)
         yield cost("sparse", "attention", _sparse_cost, _described(sparse))
     yield cost("sage", "attention", _sage_cost, _described(dense))
-    yield cost("fp8", "linear", _fp8_cost, list(map(_described, products)), list(map(_described, fp8_products)))
+    for name, kind, rounded in (("fp8", ops.Fp8, fp8_products), ("int8", ops.Int8, int8_products)):
+        described = [list(map(_described, each)) for each in (products, rounded)]
+        yield cost(name, "linear" if name == "fp8" else INT8_PRODUCT.name, _products_cost, kind, *described)
+    for precision in ops.ATTENTION_PRECISIONS[: 1 + has_fp8_cores(device)]:
+        yield _op_problem(INT8_ATTENTION, quantized_call(dense, precision == "int8", device)[0])
+        yield cost(f"{precision} attention", INT8_ATTENTION.name, _int8_attention_cost, precision, _described(dense))

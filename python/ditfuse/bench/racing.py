@@ -102,7 +102,7 @@ def _race(
         else:
             send("struck", name, f"it differs from the reference (relative error {error:.1e})")
         for result in results if expected else ():  # The next must not pass on what this one wrote.
-            result.fill_(torch.nan)
+            result.fill_(torch.nan if result.is_floating_point() else 0)
     if not right:
         return {}
 

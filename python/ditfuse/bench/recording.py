@@ -1,5 +1,6 @@
 """The calls that a model really makes, found by running its blocks on the meta device."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,12 +16,19 @@ from ..models.layers import Linear, Rope, gelu_, swiglu_
 from ..ops._activation import ACTIVATION
 from ..ops._attention import ATTENTION
 from ..ops._backends import Call
+from ..ops._dequantize import DEQUANTIZE
 from ..ops._dispatch import Op
+from ..ops._int8 import group_for
+from ..ops._int8_attention import INT8_ATTENTION
+from ..ops._int8_product import INT8_PRODUCT
 from ..ops._norm import NORM
+from ..ops._quantize_heads import QUANTIZE_HEADS
 from ..ops._rope import ROPE
 from .shapes import Model
 
-OPS: dict[str, Op] = {op.name: op for op in (NORM, ROPE, ACTIVATION, ATTENTION)}
+OPS: dict[str, Op] = {
+    op.name: op for op in (NORM, ROPE, ACTIVATION, ATTENTION, INT8_PRODUCT, QUANTIZE_HEADS, INT8_ATTENTION, DEQUANTIZE)
+}
 # Typical lengths: a prompt for Wan's cross-attention, a joint model's text, MOVA's sound, LongLive's window in blocks.
 _PROMPT = 128
 _TEXT = 512
@@ -29,7 +37,7 @@ _WINDOW = 4
 
 
 class LinearCall(NamedTuple):
-    x: Tensor  # fp8 where the kernel before it wrote that
+    x: Tensor  # 8-bit where the kernel before it wrote that
     weight: Tensor
     bias: Tensor | None
     gelu: bool
@@ -113,7 +121,7 @@ _BLOCKS = {"wan": _wan, "wan-5b": _wan, "longlive": _wan, "mova": _mova, "z-imag
 
 
 def model_calls(
-    model: Model, tokens: int, dtype: torch.dtype, fp8: bool = False
+    model: Model, tokens: int, dtype: torch.dtype, quantization: str | None = None
 ) -> tuple[list[tuple[Op, Call]], list[LinearCall]]:
     """The ops and the products of one block of each kind that the model has."""
     with torch.device("meta"):
@@ -123,10 +131,11 @@ def model_calls(
 
     def note_product(layer: Any, arguments: tuple, options: dict[str, Any]) -> None:
         x = arguments[0]
-        if fp8 and not isinstance(x, ops.Fp8):
+        is_quantized = not isinstance(x, Tensor)
+        if quantization == "fp8" and not is_quantized:
             ops.quantize_fp8(x)
         products.append(
-            LinearCall(x.values if isinstance(x, ops.Fp8) else x, layer.weight, layer.bias, options.get("gelu", False))
+            LinearCall(x.values if is_quantized else x, layer.weight, layer.bias, options.get("gelu", False))
         )
 
     for block, fp32_names, run in blocks:
@@ -134,7 +143,11 @@ def model_calls(
             parameter.data = parameter.data if re.search(fp32_names, name) else parameter.data.to(dtype)
         for name, layer in block.named_modules():
             if isinstance(layer, Linear) and "modulation" not in name:
-                layer.multiplies_fp8 = fp8
+                layer.multiplies_fp8 = quantization == "fp8"
+                if quantization == "int8":
+                    layer.int8_group = group_for(layer.in_features)
+                    layer.operand = functools.partial(ops.Int8.empty_like, layer.weight)  # type: ignore[method-assign]
                 layer.register_forward_pre_hook(note_product, with_kwargs=True)
-        calls += recorded_calls(run)
+        # The meta device has no fp8 product, and widens its input instead.
+        calls += [(op, call) for op, call in recorded_calls(run) if op is not DEQUANTIZE]
     return calls, products

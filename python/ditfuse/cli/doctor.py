@@ -1,6 +1,8 @@
 """ditfuse doctor: what is installed, which backend each op takes and why, and whether each is right."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +10,13 @@ import torch
 from .. import ops
 from ..errors import BackendError, DitfuseWarning, FaultyBackendError
 from ..ops import _native, _tables
+from ..ops._dequantize import DEQUANTIZE
+from ..ops._int8_attention import INT8_ATTENTION
+from ..ops._int8_product import INT8_PRODUCT
 from ..runtime.device import choose_device
 from .machine import describe_device, versions
+
+_EPSILON = torch.finfo(torch.bfloat16).eps
 
 
 def doctor(device: str | None = None) -> int:
@@ -24,7 +31,10 @@ def doctor(device: str | None = None) -> int:
         print(f"cpu instruction set in use: {_native.instruction_set(module)}")
     print(*_tuning(chosen), sep="\n")
     print("\nErrors are relative to float64, for bf16 inputs, where one rounding gives about 0.002.")
-    verdicts = [_report(name, arguments, chosen) for name, arguments in _samples(chosen).items()]
+    print("For 8 bits, they are relative to the reference's result from the same rounding.")
+    samples = _samples(chosen)
+    verdicts = [_report_exact(name, arguments, chosen) for name, arguments in samples.items()]
+    verdicts += _report_eight_bits(samples["norm_modulate"][0], samples["attention"], chosen)
     print("\nAll backends that ran match the reference." if all(verdicts) else "\nA backend is WRONG: see above.")
     return 0 if all(verdicts) else 1
 
@@ -72,24 +82,46 @@ def _flat(results: Any) -> torch.Tensor:
     return torch.cat([t.flatten() for t in (results if isinstance(results, tuple) else [results])]).cpu().double()
 
 
-def _report(name: str, arguments: list[torch.Tensor], device: torch.device) -> bool:
+def _report_exact(name: str, arguments: list[torch.Tensor], device: torch.device) -> bool:
     op = getattr(ops, name)
-    named = ops.default_backend(name)
-    exact = _flat(op(*(tensor.cpu().double() for tensor in arguments), backend="torch"))
+    exact = op(*(tensor.cpu().double() for tensor in arguments), backend="torch")
+    return _report(name, ops.default_backend(name), functools.partial(op, *arguments), exact, _EPSILON / 2, device)
+
+
+def _report_eight_bits(x: torch.Tensor, heads: list[torch.Tensor], device: torch.device) -> list[bool]:
+    weight = ops.Int8.of(heads[0].reshape(-1, x.shape[2])[:16])
+    fp8 = ops.Fp8.of(x[0])
+    calls = {
+        INT8_PRODUCT: functools.partial(ops.linear, x, weight),
+        INT8_ATTENTION: functools.partial(ops.attention, *heads, precision="int8"),
+        DEQUANTIZE: functools.partial(ops.dequantize, fp8.values.view(torch.uint8), "e4m3", fp8.scales),
+    }
+    verdicts = []
+    for op, call in calls.items():
+        with ops.use_backend("torch"):  # So the kernels that round its inputs are checked too.
+            expected = call()
+        verdicts.append(_report(op.name, op.scoped_backend(), call, expected, _EPSILON, device))
+    return verdicts
+
+
+def _report(name: str, named: str, call: Callable, expected: Any, limit: float, device: torch.device) -> bool:
+    exact = _flat(expected)
     preferred = ops.backend_order(name, device) if named == "auto" else (named,)
     others = ("hip" if torch.version.hip else "cuda", "triton")
     taken = None
     lines = []
     right = True
     for backend in dict.fromkeys((*preferred, *ops.backend_order(name, device), *others)):
+        if backend in ("cuda", "hip") and name in (INT8_PRODUCT.name, DEQUANTIZE.name):  # They have no such kernel.
+            continue
         try:
-            error = float((_flat(op(*arguments, backend=backend)) - exact).norm() / exact.norm())
+            error = float((_flat(call(backend=backend)) - exact).norm() / exact.norm())
         except BackendError as refusal:
             faulty = isinstance(refusal, FaultyBackendError)
             lines.append(f"  {backend:7} {'WRONG' if faulty else 'not usable'}: {str(refusal).partition(': ')[2]}")
             right &= not faulty
             continue
-        matches = error < torch.finfo(torch.bfloat16).eps / 2
+        matches = error < limit
         lines.append(f"  {backend:7} {'ok' if matches else 'WRONG'}, error {error:.4f}")
         right &= matches
         taken = taken or (backend if backend in preferred else None)

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._version import __version__
 from ..errors import InputError
 from .destination import atomic_write, check_writable
-from .tensors import Stored, read_headers, read_metadata
+from .stored import Stored
+from .tensors import read_headers, read_metadata
 
 FORMAT_VERSION = 1
 _KEY = "ditfuse_conditions"

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ..errors import InputError
 from . import key_map
 from .state_dict import Delta, Weight
-from .tensors import Stored, read_headers, read_metadata
+from .stored import Stored
+from .tensors import read_headers, read_metadata
 from .text import read_mapping
 
 _PREFIX = re.compile(r"^((base_model|model|diffusion_model|transformer(_2)?|unet)\.)*(lora_(unet|transformer)_+)?")

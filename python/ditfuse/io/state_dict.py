@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, listed, note
 from . import key_map
-from .tensors import Stored, read_together
+from .stored import Stored, read_together
 
 
 class Delta(NamedTuple):
@@ -25,9 +25,12 @@ class Delta(NamedTuple):
     def to(self, device: torch.device) -> "Delta":
         return self._replace(up=self.up.to(device), down=None if self.down is None else self.down.to(device))
 
-    def add_to(self, values: Tensor) -> None:
-        rows = values[self.at : self.at + len(self.up)].view(len(self.up), -1)
-        up = self.up.to(values)
+    def add_to(self, values: Tensor, first: int = 0) -> None:
+        """`values` are the weight's rows from `first` on, or some of them."""
+        up = self.up[max(first - self.at, 0) : max(first + len(values) - self.at, 0)].to(values)
+        if not len(up):
+            return
+        rows = values[max(self.at - first, 0) :][: len(up)].view(len(up), -1)
         if self.down is None:
             rows.add_(up, alpha=self.factor)
         else:
@@ -107,8 +110,10 @@ class StateDict:
         unneeded = re.compile(may_leave)
         ours = {key for key in self.stored if key.startswith(self._prefix) and not unneeded.search(key)}
         for key in sorted(ours):
+            if fault := self.stored[key].fault:
+                raise InputError(fault)
             if not self.stored[key].readable:
-                accepted = "only fp64, fp32, fp16, bf16, fp8 and GGUF weights are read"
+                accepted = "only fp64, fp32, fp16, bf16, fp8, GGUF, and ComfyUI's int8 and NVFP4 weights are read"
                 raise InputError(f"{key} in {self.stored[key].file} is {self.stored[key].kind}; {accepted}")
         tensors = module.state_dict(keep_vars=True)
         aliases = dict[int, list[str]]()

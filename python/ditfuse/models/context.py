@@ -20,14 +20,15 @@ class Grid(NamedTuple):
     shape: Sequence[int]  # frames, rows, columns
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None) -> Tensor:
-    return ops.attention(q, k, v, out=spare, spare=True)
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None, precision: str | None = None) -> Tensor:
+    return ops.attention(q, k, v, precision=precision, out=spare, spare=True)
 
 
 class TokenSequence:
     """Segments of tokens, such as text and image, that attend to each other. This process holds them all."""
 
     is_sharded = False
+    precision: str | None = None  # of its tokens' attention to each other
 
     def __init__(self, *lengths: int, grid: Grid | None = None) -> None:
         self.lengths = lengths

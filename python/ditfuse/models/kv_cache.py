@@ -143,5 +143,6 @@ class CausalBlock(NamedTuple):
         if q.shape[2]:  # With more ranks than heads, some have none.
             keys = ops.rope(keys[:, :used], *relative[0]) if relative else keys[:, :used]
             q = ops.rope(q, *relative[1], out=q) if relative else q
-            q = ops.attention(q, keys, values[:, :used], out=q if sequence.is_sharded else None, spare=True)
+            spare = q if sequence.is_sharded else None
+            q = ops.attention(q, keys, values[:, :used], precision=sequence.precision, out=spare, spare=True)
         return sequence.to_tokens(q, qkv[0])

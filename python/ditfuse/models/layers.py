@@ -12,20 +12,24 @@ from ..nn import RotaryEmbedding
 
 Rope = tuple[Tensor, Tensor]  # cos and sin, each [tokens, channels / 2]
 Activation = Callable[[Tensor], Tensor]
+Operand = Tensor | ops.Fp8 | ops.Int8
 
 
 class Linear(nn.Linear):
     multiplies_fp8 = False
+    int8_group = 0  # If it multiplies int8, how many columns are rotated together.
 
-    def forward(self, input: Tensor | ops.Fp8, out: Tensor | None = None, gelu: bool = False) -> Tensor:
-        return ops.linear(input, self.operand(), self.bias, gelu=gelu, out=out)
+    def forward(self, input: Operand, out: Tensor | None = None, gelu: bool = False, swiglu: bool = False) -> Tensor:
+        return ops.linear(input, self.operand(), self.bias, gelu=gelu, swiglu=swiglu, out=out)
 
-    def operand(self) -> Tensor | ops.Fp8:
+    def operand(self) -> Operand:
         """The weight as it is multiplied."""
         return self.weight
 
     def input_buffer(self, like: Tensor, spare: Tensor | None = None) -> Any:
         """The `out` for the kernel before this layer: `spare`, unless the product wants its input quantised."""
+        if self.int8_group:
+            return ops.Int8.empty_like(like, self.int8_group)
         return ops.Fp8.empty_like(like) if self.multiplies_fp8 else spare
 
 
@@ -49,12 +53,14 @@ class Mlp(nn.Module):
         self.up = Linear(inputs, 2 * hidden if activation is swiglu_ else hidden, bias)
         self.down = Linear(hidden, outputs, bias)
 
-    def forward(self, x: Tensor | ops.Fp8) -> Tensor:
-        if self.down.multiplies_fp8 and self.activation in (gelu_, swiglu_):
+    def forward(self, x: Operand) -> Tensor:
+        if self.activation not in (gelu_, swiglu_):
+            return self.down(self.activation(self.up(x)))
+        if self.down.multiplies_fp8:  # Those products have no epilogue of ours.
             activate = ops.bias_gelu if self.activation is gelu_ else ops.swiglu
             hidden = self.up(x)
             return self.down(activate(hidden, out=self.down.input_buffer(hidden[..., : self.down.in_features])))
-        return self.down(self.up(x, gelu=True) if self.activation is gelu_ else self.activation(self.up(x)))
+        return self.down(self.up(x, gelu=self.activation is gelu_, swiglu=self.activation is swiglu_))
 
 
 def ones(*shape: int) -> nn.Parameter:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import ops
 from .context import Context, DiT, Grid, TokenSequence
 from .kv_cache import CausalBlock
-from .layers import Linear, Mlp, Rope, grid_positions, ones, rope_table, silu_, timestep_features
+from .layers import Linear, Mlp, Operand, Rope, grid_positions, ones, rope_table, silu_, timestep_features
 from .loading import LoadSpec, Shapes, key_maps, read_config
 
 TEXT_LEN = 512
@@ -106,7 +106,7 @@ class CrossAttention(nn.Module):
         self.q_weight = ones(config.width)
         self.contexts = nn.ModuleList(KeysValues(config) for _ in range(2 if config.image_dim else 1))
 
-    def forward(self, x: Tensor | ops.Fp8, cond: WanCond, ctx: Context) -> Tensor:
+    def forward(self, x: Operand, cond: WanCond, ctx: Context) -> Tensor:
         q = self.q(x)
         ops.norm_modulate(q, weight=self.q_weight, eps=self.config.eps, rms=True, out=q)
         q = q.unflatten(-1, (self.config.num_attention_heads, -1))

@@ -2,30 +2,30 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check_input, check_tensor, shape_error, upcast
 from ._dispatch import Op, Results
-from ._fp8 import FP8, Fp8
+from ._fp8 import Fp8
 from ._gpu import gpu_backends
+from ._int8 import Int8, quantized, quantized_results, quantized_variant, split_quantized
 from ._native import cpu_backend
 from ._self_check import RandomInputs
 from ._triton import triton_backends
 
 
 def bias_gelu(
-    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | None = None
+    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | Int8 | None = None
 ) -> Any:
-    """gelu(x + bias), in its tanh form. x is [B, S, C] and bias [C]. Given an `Fp8` as `out`, it is quantised."""
+    """gelu(x + bias), in its tanh form. x is [B, S, C] and bias [C]. An `Fp8` or `Int8` as `out` is quantised."""
     return _activate(x, None, bias, None, out, backend)
 
 
 def swiglu(
-    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | None = None
+    x: Tensor, bias: Tensor | None = None, *, backend: str | None = None, out: Tensor | Fp8 | Int8 | None = None
 ) -> Any:
-    """silu(a) * b, where a and b are the halves of x + bias. x is [B, S, 2C]. `out` may be either half, or an `Fp8`."""
+    """silu(a) * b, where a and b are the halves of x + bias. x is [B, S, 2C]. `out` may be either half, or 8-bit."""
     _check(x, bias)
     if x.shape[2] % 2:
         raise shape_error("x", x, "[B, S, 2C], the gates and then the values")
@@ -39,13 +39,12 @@ def _activate(
     values: Tensor | None,
     bias: Tensor | None,
     values_bias: Tensor | None,
-    out: Tensor | Fp8 | None,
+    out: Tensor | Fp8 | Int8 | None,
     backend: str | None,
-) -> Tensor | Fp8:
-    if not isinstance(out, Fp8):
-        return ACTIVATION(ActivationCall(x, values, bias, values_bias, out, None), backend)[0]
-    ACTIVATION(ActivationCall(x, values, bias, values_bias, out.values, out.scales), backend)
-    return out
+) -> Any:
+    tensor, scales, group = split_quantized(out)
+    results = ACTIVATION(ActivationCall(x, values, bias, values_bias, tensor, scales, group), backend)
+    return results[0] if scales is None else out
 
 
 class ActivationCall(NamedTuple):
@@ -55,6 +54,7 @@ class ActivationCall(NamedTuple):
     values_bias: Tensor | None
     out: Tensor | None
     out_scales: Tensor | None
+    group: int = 0
 
 
 def _check(x: Tensor, bias: Tensor | None) -> None:
@@ -71,14 +71,16 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
 
 class ActivationOp(Op):
     name = "activation"
-    schema = "Tensor x, Tensor? values, Tensor? bias, Tensor? values_bias, Tensor(a!) out, Tensor(b!)? out_scales"
+    schema = (
+        "Tensor x, Tensor? values, Tensor? bias, Tensor? values_bias, Tensor(a!) out, Tensor(b!)? out_scales, int group"
+    )
     call_type = ActivationCall
     outputs: ClassVar = {"out": ("x", "values"), "out_scales": ()}
 
     def checked(self, call: ActivationCall) -> tuple[ActivationCall, Results]:
         _check(call.x, call.bias)
         if call.out_scales is not None:
-            return call, ((call.x.shape, FP8), ((*call.x.shape[:2], 1), torch.float32))
+            return call, quantized_results(call.x, call.group)
         return call, ((call.x.shape, call.x.dtype), None)
 
     def reference(self, call: ActivationCall) -> tuple[Tensor, Tensor | None]:
@@ -86,18 +88,18 @@ class ActivationOp(Op):
         y = F.gelu(y, approximate="tanh") if call.values is None else F.silu(y) * _biased(call.values, call.values_bias)
         if call.out_scales is None:
             return y.to(call.x.dtype).contiguous(), None
-        quantised = Fp8.of(y)
-        return quantised.values, quantised.scales
+        return quantized(y, call.group)
 
     def variant(self, call: ActivationCall) -> tuple:
-        return (call.x.shape[2],) if call.out_scales is None else (call.x.shape[2], "to-fp8")
+        return call.x.shape[2], *quantized_variant(call.out_scales, call.group)
 
     def sample(self, call: ActivationCall, draw: RandomInputs) -> ActivationCall:
         rows = 2, 3
         x = draw(call.x, *rows)
         values = draw(call.values, *rows)
         out = draw(call.out, *rows)
-        return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out, draw(call.out_scales, *rows))
+        scales = draw(call.out_scales, *rows)
+        return ActivationCall(x, values, draw(call.bias), draw(call.values_bias), out, scales, call.group)
 
 
 ACTIVATION = ActivationOp(cpu=cpu_backend("activation"), **gpu_backends("activation"), **triton_backends("activation"))

@@ -64,3 +64,7 @@ def split_out(out: Any) -> tuple[Any, Any]:
 def upcast(tensor: Tensor) -> Tensor:
     """In the precision that the references compute in."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)

@@ -1,13 +1,13 @@
-"""Scaled dot-product attention."""
+"""Exact scaled dot-product attention."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import INDEX_DTYPES, OutPair, check_input, check_keys, check_tensor, shape_error, split_out, upcast
+from ._arguments import INDEX_DTYPES, check_input, check_keys, check_tensor, shape_error, upcast
 from ._backends import ATTENTION_BACKENDS
 from ._dispatch import Op, Results
 from ._gpu import gpu_backends
@@ -17,44 +17,6 @@ from ._native import cpu_backend, cpu_module, instruction_set
 from ._self_check import RandomInputs
 from ._torch_attention import TORCH_BACKENDS
 from ._triton import triton_backends
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float | None = None,
-    causal: bool = False,
-    kv_lens: Tensor | None = None,
-    key_bias: Tensor | None = None,
-    block_mask: Tensor | None = None,
-    block_size: int = 128,
-    return_lse: bool = False,
-    backend: str | None = None,
-    out: Tensor | OutPair = None,
-    spare: bool = False,
-) -> Any:
-    """softmax(scale * q k^T + key_bias) v for [B, S, H, D] tensors; k and v may have another length and fewer heads.
-
-    kv_lens ([B]) counts each sample's valid keys, and `causal` aligns the last query with the last of them.
-    key_bias is [B|1, S_kv]. block_mask is bool [B|1, H|1, ceil(S / n), ceil(S_kv / n)] for n = block_size; True
-    attends. With `return_lse` the result is (output, fp32 log-sum-exp [B, H, S]). A query with no keys gives zeros
-    and -inf.
-
-    With `spare`, `out` is only memory on offer, such as q's: a library's result is returned as it is, not copied there.
-    """
-    if isinstance(out, Tensor) and not return_lse:
-        outs: tuple[Tensor | None, Tensor | None] = (out, None)
-    elif out is None or return_lse:
-        outs = split_out(out)
-    else:
-        raise InputError("out must be one tensor, unless return_lse is set")
-
-    # AttentionOp.checked fills in a scale of None.
-    options: tuple[Any, bool, int, bool] = scale, causal, block_size, return_lse
-    results = ATTENTION(AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, *options), backend, spare)
-    return (results[0], results[1]) if return_lse else results[0]
 
 
 def _check_block_mask(mask: Tensor, size: int, q: Tensor, keys: int) -> None:

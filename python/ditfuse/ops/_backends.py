@@ -61,9 +61,15 @@ def dtype_refusal(call: Call) -> str | None:
 def backend_order(op: str, device: torch.device | str) -> tuple[str, ...]:
     """The backends that automatic mode tries for the op of this name on a device, after a tuning table's choice."""
     device = torch.device(device)
+    last = {"attention": "sdpa", "int8_attention": "widened", "int8_product": "blas"}
     if not (card := _cards.card_of(device)):
-        ours = ("cpu",) if device.type == "cpu" else ()
-        return (*ours, "sdpa", "torch") if op == "attention" else (*ours, "torch")
+        return *["cpu"] * (device.type == "cpu"), *filter(None, [last.get(op)]), "torch"
+    if op == "int8_attention":
+        # Triton reaches the newer matrix instructions of Hopper and the B200, and our kernel does not.
+        ours = ("triton", "cuda") if card.capability // 10 in (9, 10) else ("cuda", "triton")
+        return *(["triton"] if card.is_amd else ours), last[op], "torch"
+    if op in ("int8_product", "dequantize", "quantize_heads"):
+        return "triton", *filter(None, [last.get(op)]), "torch"
     if op != "attention":
         return "hip" if card.is_amd else "cuda", "triton", "torch"
     if card.is_amd:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import BackendError, DitfuseWarning, FaultyBackendError
 from . import _cards, _tables
-from ._arguments import check_tensor, shape_error
+from ._arguments import check_tensor, needs_gradient, shape_error
 from ._backends import KERNEL_BACKENDS, Backend, Call, Make, backend_order, check_name, default_backend
 from ._buffers import empty
 from ._launch_cache import CachedLaunch, can_cache, is_plain, is_watched, launch_key
@@ -94,6 +94,14 @@ class Op(abc.ABC):
             return [name for name in dict.fromkeys(winner + names) if name not in race.struck]
         return names
 
+    def scoped_backend(self) -> str:
+        """For a call that names none. A backend that is named for all ops does not bind one that it does not have."""
+        name = default_backend(self.name)
+        return name if name in self.backend_names else "auto"
+
+    def tolerance(self, call: Call) -> float:
+        return self.self_check_tolerance
+
     def exact_backends(self) -> list[str]:
         return [name for name, backend in self.backends.items() if not backend.lossy]
 
@@ -128,7 +136,7 @@ class Op(abc.ABC):
                 check_tensor("out", out, device, (result[1],))
                 if out.shape != result[0]:
                     raise shape_error("out", out, str(list(result[0])))
-        if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in call):
+        if needs_gradient(*call):
             return self._differentiable(call, given)
 
         # The compiler loses a symbolic offset when an op like ours writes into a view, so there a copy fills `out`.
@@ -181,7 +189,7 @@ class Op(abc.ABC):
 
     def _choose(self, call: Call, backend: str | None) -> tuple[str, Call, dict[str, Tensor]]:
         """The backend that will run the call, the call as it can take it, and the outputs to copy back from there."""
-        requested = backend or default_backend(self.name)
+        requested = backend or self.scoped_backend()
         check_outputs(self._outs(call))
         if call[0].is_cpu:
             self.check_values(call)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..errors import DitfuseWarning, first_line, is_out_of_memory
-from . import _buffers, _cards
+from . import _cards
+from ._dequantize import dequantize
 
 FP8 = torch.float8_e4m3fn
-_LARGEST = 448.0
-_SMALLEST_SCALE = 1e-30
+LARGEST_FP8 = 448.0
+SMALLEST_SCALE = 1e-30
 
 
 class Fp8(NamedTuple):
@@ -31,10 +32,10 @@ class Fp8(NamedTuple):
     def of(x: Tensor) -> "Fp8":
         """In plain PyTorch, for any shape. `quantize_fp8` is the kernel."""
         result = Fp8.empty_like(x)
-        for rows in _pieces(x):
+        for rows in row_slices(x):
             wide = x[rows].float()
             largest = wide.abs().amax(-1, keepdim=True) if x.shape[-1] else wide.sum(-1, keepdim=True)
-            scales = (largest / _LARGEST).clamp(min=_SMALLEST_SCALE).nan_to_num(math.nan, math.nan)
+            scales = (largest / LARGEST_FP8).clamp(min=SMALLEST_SCALE).nan_to_num(math.nan, math.nan)
             result.values[rows] = (wide / scales).to(FP8)
             result.scales[rows] = scales
         return result
@@ -42,24 +43,26 @@ class Fp8(NamedTuple):
     def widened(self) -> Tensor:
         if torch.compiler.is_compiling():
             return (self.values.float() * self.scales).to(self.dtype)
-        result = _buffers.empty(self.values.shape, self.dtype, self.values.device)
-        for rows in _pieces(self.values):
-            values = self.values[rows]
-            scales = self.scales[rows]
-            if values.is_cpu:
-                # torch converts fp8 an element at a time here. Moved to these places, its bits are an fp16 of 1/256
-                # the value, subnormals too. NaN is not, but a row that has one has NaN for its scale.
-                bits = values.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
-                values = bits.view(torch.float16)
-                scales = scales * 256
-            result[rows] = values.float().mul_(scales)
-        return result
+        shape = self.values.shape
+        raw = self.values.view(torch.uint8).reshape(math.prod(shape[:-1]), shape[-1])
+        return dequantize(raw, "e4m3", self.scales.reshape(-1, 1), dtype=self.dtype, backend="auto").view(shape)
 
 
-def _pieces(x: Tensor) -> list[slice]:
+def row_slices(x: Tensor) -> list[slice]:
     """Along the first axis, so that the fp32 temporaries of a large weight stay small: on a CPU, in its cache."""
     step = max((2**18 if x.is_cpu else 2**25) // max(math.prod(x.shape[1:]), 1), 1) if x.ndim > 1 else max(len(x), 1)
     return [slice(start, start + step) for start in range(0, len(x), step)]
+
+
+def scaled_product(x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
+    """For x of [rows, C]."""
+    values = [x.values, weight.values]
+    scales = x.scales
+    if (card := _cards.card_of(x.values.device)) and card.architecture == "gfx942":
+        # In the MI300's own e4m3, the same bits mean half as much, and those of -0 mean NaN.
+        values = [torch.threshold(bits.view(torch.int8), -128, 0).view(torch.float8_e4m3fnuz) for bits in values]
+        scales = scales * 4
+    return torch._scaled_mm(values[0], values[1].T, scales, weight.scales.T, bias, out_dtype=weight.dtype)
 
 
 @functools.cache
@@ -67,10 +70,9 @@ def _scaled_mm_works(device: torch.device) -> bool:
     """Some builds of torch, those for Windows among them, have none with a scale for each row."""
     rows = Fp8.of(torch.arange(1.0, 33 * 32 + 1, dtype=torch.float32, device="cpu").view(33, 32).sin())
     wanted = rows.widened() @ rows.widened()[:16].T
-    values = rows.values.to(device)
-    scales = rows.scales.to(device)
+    x = Fp8(rows.values.to(device), rows.scales.to(device), torch.bfloat16)
     try:
-        made = torch._scaled_mm(values, values[:16].T, scales, scales[:16].T, out_dtype=torch.bfloat16).cpu()
+        made = scaled_product(x, Fp8(x.values[:16], x.scales[:16], x.dtype), None).cpu()
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
@@ -84,9 +86,10 @@ def _scaled_mm_works(device: torch.device) -> bool:
 
 
 def multiplies_fp8(device: torch.device) -> bool:
-    """Whether the device has fp8 products with a scale for each row: NVIDIA's from Ada (sm_89) on."""
+    """Whether the device has fp8 products with a scale for each row: NVIDIA's from sm_89 on, and AMD's MI300 on."""
     card = _cards.card_of(device)
-    return card is not None and card.capability >= 89 and _scaled_mm_works(device)
+    has_fp8 = card is not None and (card.capability >= 89 or card.architecture in ("gfx942", "gfx950"))
+    return has_fp8 and _scaled_mm_works(device)
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.

@@ -32,10 +32,13 @@ class Kernels(NamedTuple):
     module: ModuleType
     matrix_cores: bool
     hopper: bool
+    fp8_values: bool
 
     @staticmethod
     def of(module: ModuleType, index: int) -> "Kernels":
-        return Kernels(module, module.has_matrix_cores(index), module.has_hopper_attention(index))
+        return Kernels(
+            module, module.has_matrix_cores(index), module.has_hopper_attention(index), module.has_fp8_attention(index)
+        )
 
 
 def share_torchs_hip_runtime() -> None:
@@ -75,7 +78,7 @@ def current_stream(device: torch.device) -> int:
 def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
     if not matrix_cores:
         return "it needs sm_80 or later, gfx90a, gfx942 or gfx950"
-    if call.q.itemsize != 2 or call.q.shape[3] not in (64, 128):
+    if call.out.itemsize != 2 or call.q.shape[3] not in (64, 128):
         return "it takes fp16 or bf16 heads of 64 or 128"
     if call.block_mask is not None and (call.block_size % 128 or call.block_size > 2**29):
         return "its block_size must be a multiple of 128, up to 2^29"
@@ -96,10 +99,18 @@ def _hopper_refusal(call: Call, kernels: Kernels) -> str | None:
     return "the copy engine cannot read an expanded q, k or v" if any(expanded) else None
 
 
+def _quantizing_refusal(call: Call) -> str | None:
+    if any(t is not None and t.dtype != torch.bfloat16 for t in call[:2]):
+        return f"it writes {'int8' if call.group else 'fp8'} only from bf16"
+    rows = [t for t in call if isinstance(t, torch.Tensor) and t.shape[-1] == call.x.shape[2]]
+    rows = [t for t in rows if t is not getattr(call, "row_index", None) and t.stride(-1) == 1]
+    return UNALIGNED if call.group and (call.x.shape[2] % 16 or not all(map(rows_aligned, rows))) else None
+
+
 def _blocks(kernel: str, call: Call) -> int:
-    batch, tokens = call[0].shape[:2]
     if kernel.endswith("attention"):
-        return batch * call.q.shape[2] * -(-tokens // 128)
+        return len(call.q) * call.q.shape[2] * -(-call.q.shape[1] // 128)
+    batch, tokens = call[0].shape[:2]
     return batch * (tokens + (call.k.shape[1] if kernel == "qk_norm_rope" and call.k is not None else 0))
 
 
@@ -114,10 +125,10 @@ def _backend(kernel: str, platform: str, variant: int) -> Backend:
             return f"this GPU's kernels are called {kernels.module.platform}"
         if _blocks(kernel, call) > _MAX_BLOCKS[platform]:
             return f"it needs more than {_MAX_BLOCKS[platform]} blocks"
-        if getattr(call, "out_scales", None) is not None and any(
-            t is not None and t.dtype != torch.bfloat16 for t in call[:2]
-        ):
-            return "it writes fp8 only from bf16"
+        if getattr(call, "out_scales", None) is not None and (reason := _quantizing_refusal(call)):
+            return reason
+        if getattr(call, "v_scales", None) is not None and not kernels.fp8_values:
+            return "fp8 values need kernels built for sm_89 or later with CUDA 12.4"
         return dtype_refusal(call) or (
             _attention_refusal(call, kernels.matrix_cores) if kernel.endswith("attention") else None
         )
@@ -148,3 +159,7 @@ def _with_variants(name: str, kernel: str, platform: str) -> dict[str, Backend]:
 def gpu_backends(kernel: str) -> dict[str, Backend]:
     hopper = _with_variants("hopper", "hopper_attention", "cuda") if kernel == "attention" else {}
     return {**_with_variants("cuda", kernel, "cuda"), **_with_variants("hip", kernel, "hip"), **hopper}
+
+
+def int8_attention_backend() -> Backend:
+    return _backend("int8_attention", "cuda", 0)

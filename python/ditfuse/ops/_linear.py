@@ -10,9 +10,12 @@ from torch import Tensor
 from ..errors import BackendError, InputError
 from . import _buffers, _cards, _tables
 from ._activation import bias_gelu
-from ._arguments import shape_error
-from ._fp8 import Fp8, multiplies_fp8
-from ._norm import quantize_fp8
+from ._activation import swiglu as apply_swiglu
+from ._arguments import needs_gradient, shape_error
+from ._fp8 import Fp8, multiplies_fp8, scaled_product
+from ._int8 import Int8
+from ._int8_product import ACTIVATIONS, INT8_PRODUCT, ProductCall
+from ._norm import quantize_fp8, quantize_int8
 
 _FEATURES = torch.cpu.get_capabilities()
 # oneDNN makes torch's 16-bit products, and can be told to leave the newer instructions alone.
@@ -32,23 +35,33 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
 
 
 def linear(
-    x: Tensor | Fp8,
-    weight: Tensor | Fp8,
+    x: Tensor | Fp8 | Int8,
+    weight: Tensor | Fp8 | Int8,
     bias: Tensor | None = None,
     *,
     gelu: bool = False,
+    swiglu: bool = False,
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """torch.nn.functional.linear, multiplying in fp32 on a CPU that has no instructions for the 16-bit dtype.
 
-    `out` must not overlap x. With an `Fp8` weight, x ([B, S, C]) is quantised too where the device multiplies fp8;
-    elsewhere the weight is widened. With `gelu`, that comes last, in its tanh form. `backend` is one of `routes`.
+    `out` must not overlap x. With an `Int8` weight, x is quantised too. So it is with an `Fp8` one where the device
+    multiplies fp8; elsewhere that is widened. `gelu` applies its tanh form last, and `swiglu` gives silu(a) * b for the
+    result's halves. `backend` is one of `routes`, or for int8 one of that product's.
     """
-    if isinstance(weight, Fp8) and takes_fp8(weight.values.shape, weight.dtype, weight.values.device):
+    if swiglu and (gelu or len(weight.values if isinstance(weight, (Fp8, Int8)) else weight) % 2):
+        raise InputError("swiglu needs a weight with an even number of rows, and cannot go with gelu")
+    if isinstance(weight, Int8) and not needs_gradient(x, bias):
+        return _int8_linear(x, weight, bias, "gelu" if gelu else "swiglu" if swiglu else None, backend, out)
+    if swiglu:
+        return _into(out, _halves_multiplied(linear(x, weight, bias, backend=backend)))
+    in_fp8 = isinstance(weight, Fp8) and takes_fp8(weight.values.shape, weight.dtype, weight.values.device)
+    if isinstance(weight, Fp8) and in_fp8 and not needs_gradient(x, bias):
         _check_route(backend, [])
-        return _activated(_into(out, _fp8_product(x if isinstance(x, Fp8) else quantize_fp8(x), weight, bias)), gelu)
-    x, weight = (t.widened() if isinstance(t, Fp8) else t for t in (x, weight))
+        return _activated(_into(out, _fp8_product(x, weight, bias)), gelu)
+    backend = None if isinstance(weight, Int8) else backend
+    x, weight = (t.widened() if isinstance(t, (Fp8, Int8)) else t for t in (x, weight))
     shape = *x.shape[:-1], len(weight)
     if out is not None and out.shape != shape:
         raise shape_error("out", out, str(list(shape)))
@@ -124,7 +137,7 @@ def _activated(y: Tensor, gelu: bool) -> Tensor:
         return y
     if y.ndim == 3:
         return bias_gelu(y, out=y)
-    return y.copy_(bias_gelu(y.reshape(1, math.prod(y.shape[:-1]), y.shape[-1])).view(y.shape))
+    return y.copy_(bias_gelu(_as_tokens(y)).view(y.shape))
 
 
 def takes_fp8(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
@@ -132,15 +145,51 @@ def takes_fp8(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     return dtype == torch.bfloat16 and not any(size % 16 for size in shape) and multiplies_fp8(device)
 
 
-def _fp8_product(x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
-    shape = *x.values.shape[:-1], len(weight.values)
+def _as_tokens(x: Tensor) -> Tensor:
+    """[B, S, C], as the kernels take it."""
+    return x if x.ndim == 3 else x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _halves_multiplied(y: Tensor) -> Tensor:
+    """In the first half's place, unless that is needed for a gradient."""
+    rows = _as_tokens(y)
+    half = y.shape[-1] // 2
+    return apply_swiglu(rows, out=None if needs_gradient(y) else rows[..., :half]).view(*y.shape[:-1], half)
+
+
+def _fp8_product(x: Tensor | Fp8 | Int8, weight: Fp8, bias: Tensor | None) -> Tensor:
+    x = x.widened() if isinstance(x, Int8) else x
+    shape = *(x.values if isinstance(x, Fp8) else x).shape[:-1], len(weight.values)
+    x = x if isinstance(x, Fp8) else quantize_fp8(_as_tokens(x))
     if x.values.shape[-1] != weight.values.shape[1]:
         raise InputError(f"x has {x.values.shape[-1]} channels, and the weight takes {weight.values.shape[1]}")
     if not x.values.numel():
         return x.scales.new_empty(shape, dtype=weight.dtype)
-    rows = x.values.flatten(0, -2)
-    scales = x.scales.flatten(0, -2)
-    return torch._scaled_mm(rows, weight.values.T, scales, weight.scales.T, bias, out_dtype=weight.dtype).view(shape)
+    return scaled_product(Fp8(x.values.flatten(0, -2), x.scales.flatten(0, -2), x.dtype), weight, bias).view(shape)
+
+
+def _int8_linear(
+    x: Tensor | Fp8 | Int8,
+    weight: Int8,
+    bias: Tensor | None,
+    activation: str | None,
+    backend: str | None,
+    out: Tensor | None,
+) -> Tensor:
+    x = x.widened() if isinstance(x, Fp8) else x
+    *leading, channels = (x.values if isinstance(x, Int8) else x).shape
+    if channels != weight.values.shape[-1]:
+        raise InputError(f"x has {channels} channels, and the weight takes {weight.values.shape[-1]}")
+    x = x if isinstance(x, Int8) else quantize_int8(_as_tokens(x), weight.group)
+    if x.group != weight.group:
+        raise InputError(f"x is rotated in groups of {x.group}, and the weight in groups of {weight.group}")
+    shape = *leading, len(weight.values) // (2 if activation == "swiglu" else 1)
+    if out is not None and out.shape != shape:
+        raise shape_error("out", out, str(list(shape)))
+    result = out if out is not None and out.ndim == 3 else _buffers.empty(shape, x.dtype, x.values.device)
+    tensors = _as_tokens(x.values), _as_tokens(x.scales), weight.values, weight.scales, bias, _as_tokens(result)
+    INT8_PRODUCT(ProductCall(*tensors, ACTIVATIONS.index(activation)), backend)
+    return result if result is out else _into(out, result)
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:

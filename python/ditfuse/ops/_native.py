@@ -17,7 +17,17 @@ from ..errors import BackendError, DitfuseWarning, first_line
 from ._backends import Backend, Call, dtype_refusal
 
 # The order is that of DType in csrc/common/arguments.h.
-_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool, torch.float8_e4m3fn
+_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+    torch.float8_e4m3fn,
+    torch.int8,
+    torch.uint8,
+)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
@@ -81,7 +91,7 @@ def cpu_backend(kernel: str) -> Backend:
     def refusal(call: Call) -> str | None:
         if not call[0].is_cpu:
             return f"the tensors are on {call[0].device}"
-        if getattr(call, "out_scales", None) is not None:
+        if getattr(call, "out_scales", None) is not None and not call.group:
             return "it does not write fp8"
         module = cpu_module()
         return module if isinstance(module, str) else dtype_refusal(call)

@@ -17,8 +17,9 @@ from ._arguments import (
     upcast,
 )
 from ._dispatch import Op, Results
-from ._fp8 import FP8, Fp8
+from ._fp8 import Fp8
 from ._gpu import gpu_backends
+from ._int8 import Int8, quantized, quantized_results, quantized_variant, split_quantized
 from ._native import cpu_backend
 from ._self_check import RandomInputs
 from ._triton import triton_backends
@@ -37,16 +38,17 @@ def norm_modulate(
     normalize: bool = True,
     silu: bool = False,
     backend: str | None = None,
-    out: Tensor | Fp8 | None = None,
+    out: Tensor | Fp8 | Int8 | None = None,
 ) -> Any:
     """(norm(x) * weight + bias) * (1 + scale) + shift, with LayerNorm, or RMSNorm when `rms`.
 
     x is [B, S, C]. scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
     tokens, unless `index` ([S] or [B|1, S]) names each token's row. Without `normalize`, norm(x) is x. With `silu`,
-    that comes last. Given an `Fp8` as `out`, the result is quantised on its way there.
+    that comes last. Given an `Fp8` or an `Int8` as `out`, the result is quantised on its way there.
     """
-    values, scales = (out.values, out.scales) if isinstance(out, Fp8) else (out, None)
-    call = NormCall(x, None, None, scale, shift, weight, bias, index, values, None, scales, eps, rms, normalize, silu)
+    values, scales, group = split_quantized(out)
+    tensors = x, None, None, scale, shift, weight, bias, index, values, None, scales
+    call = NormCall(*tensors, eps, rms, normalize, silu, group)
     normed = NORM(call, backend)[0]
     return normed if scales is None else out
 
@@ -55,6 +57,12 @@ def quantize_fp8(x: Tensor, *, backend: str | None = None) -> Fp8:
     """x, [B, S, C], in fp8 with a scale for each token."""
     check_input("x", x, "BSC")
     return norm_modulate(x, normalize=False, backend=backend, out=Fp8.empty_like(x))
+
+
+def quantize_int8(x: Tensor, group: int | None = None, *, backend: str | None = None) -> Int8:
+    """x, [B, S, C], rotated in groups of columns and rounded to int8, with a scale for each token."""
+    check_input("x", x, "BSC")
+    return norm_modulate(x, normalize=False, backend=backend, out=Int8.empty_like(x, group))
 
 
 def gated_residual(
@@ -84,7 +92,7 @@ def residual_norm_modulate(
     rms: bool = False,
     index: Tensor | None = None,
     backend: str | None = None,
-    out: tuple[Tensor | Fp8 | None, Tensor | None] | None = None,
+    out: tuple[Tensor | Fp8 | Int8 | None, Tensor | None] | None = None,
 ) -> tuple[Any, Tensor]:
     """`gated_residual`, then `norm_modulate` of its result as stored, in one pass.
 
@@ -92,8 +100,8 @@ def residual_norm_modulate(
     """
     check_given("residual", residual)
     first, second = split_out(out)
-    values, scales = (first.values, first.scales) if isinstance(first, Fp8) else (first, None)
-    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, values, second, scales, eps, rms)
+    values, scales, group = split_quantized(first)
+    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, values, second, scales, eps, rms, group=group)
     normed, stored, *_ = NORM(call, backend)
     return normed if scales is None else first, stored
 
@@ -114,6 +122,7 @@ class NormCall(NamedTuple):
     rms: bool = False
     normalize: bool = True
     silu: bool = False
+    group: int = 0
     normed: bool = True
 
 
@@ -176,16 +185,19 @@ class NormOp(Op):
     schema = (
         "Tensor x, Tensor? residual, Tensor? gate, Tensor? scale, Tensor? shift, Tensor? weight, Tensor? bias, "
         "Tensor? row_index, Tensor(a!)? out, Tensor(b!)? residual_out, Tensor(c!)? out_scales, "
-        "float eps, bool rms, bool normalize, bool silu, bool normed"
+        "float eps, bool rms, bool normalize, bool silu, int group, bool normed"
     )
     call_type = NormCall
     outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual"), "out_scales": ()}
 
     def checked(self, call: NormCall) -> tuple[NormCall, Results]:
-        call, x, residual = _checked(call), call.x, call.residual
+        call = _checked(call)
+        x = call.x
+        residual = call.residual
         stored = None if residual is None else (x.shape, residual.dtype)
         if call.out_scales is not None:
-            return call, ((x.shape, FP8), stored, ((*x.shape[:2], 1), torch.float32))
+            values, scales = quantized_results(x, call.group)
+            return call, (values, stored, scales)
         return call, ((x.shape, x.dtype) if call.normed else None, stored, None)
 
     def reference(self, call: NormCall) -> tuple[Tensor | None, ...]:
@@ -213,8 +225,8 @@ class NormOp(Op):
             y = torch.nn.functional.silu(y)
         if call.out_scales is None:
             return y.to(call.x.dtype, copy=y is call.x).contiguous(), stored, None
-        quantised = Fp8.of(y)
-        return quantised.values, stored, quantised.scales
+        values, scales = quantized(y, call.group)
+        return values, stored, scales
 
     def check_values(self, call: NormCall) -> None:
         if call.row_index is None or call.row_index.numel() == 0:
@@ -226,8 +238,8 @@ class NormOp(Op):
 
     def variant(self, call: NormCall) -> tuple:
         flags = {"rms": call.rms, "unnormalized": not (call.normalize and call.normed), "silu": call.silu}
-        flags["to-fp8"] = call.out_scales is not None
-        return call.x.shape[2], *(name for name, value in flags.items() if value)
+        named = [name for name, value in flags.items() if value]
+        return call.x.shape[2], *named, *quantized_variant(call.out_scales, call.group)
 
     def sample_kind(self, call: NormCall) -> tuple:
         return tuple(table is not None and table.shape[1] > 1 for table in (call.gate, call.scale, call.shift))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FP32_TOLERANCE = 1e-4
 _LOSSY_TOLERANCE = 0.1
+_INT8_EPSILON = 2**-5  # About one level, relative to a typical value.
 
 
 def layout_class(value: object) -> tuple | None:
@@ -37,12 +38,13 @@ class RandomInputs:
     @overload
     def __call__(self, like: None, *leading: int, below: int = 2) -> None: ...
     def __call__(self, like: Tensor | None, *leading: int, below: int = 2) -> Tensor | None:
-        """`leading` replaces the first sizes. Integers are drawn from 0 up to `below`."""
+        """`leading` replaces the first sizes. Integers are drawn from 0 up to `below`, and int8 from all."""
         if like is None:
             return None
         *rows, width = shape = (*leading, *like.shape[len(leading) :])
         _, pointer_aligned, aligned, heads_first = layout_class(like) or ()
-        pitch = -(-width // 8) * 8 + (not aligned)
+        unit = 16 if like.itemsize == 1 else 8
+        pitch = -(-width // unit) * unit + (not aligned)
         offset = int(not pointer_aligned)
         if heads_first:
             rows[1:3] = rows[2], rows[1]
@@ -52,6 +54,8 @@ class RandomInputs:
         memory = memory.transpose(1, 2) if heads_first else memory if spaced is rows else memory[:, :, 0]
         if like.is_floating_point():
             values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
+        elif like.dtype == torch.int8:
+            values = torch.randint(-128, 128, shape, generator=self._generator, device="cpu")
         else:
             values = torch.randint(below, shape, generator=self._generator, device="cpu")
         return memory.copy_(values)
@@ -70,7 +74,8 @@ def mismatch(results: Sequence[Tensor | None], expected: Sequence[Tensor | None]
     for result, wanted in zip(results, expected, strict=True):
         if result is not None and wanted is not None:
             error = relative_error(result, wanted)
-            if not error <= max(epsilons * torch.finfo(wanted.dtype).eps, _FP32_TOLERANCE):
+            epsilon = _INT8_EPSILON if wanted.dtype == torch.int8 else torch.finfo(wanted.dtype).eps
+            if not error <= max(epsilons * epsilon, _FP32_TOLERANCE):
                 return error
     return None
 
@@ -89,7 +94,7 @@ def self_check(op: "Op", backend: Backend, call: Call) -> str | None:
         if is_out_of_memory(error):
             raise
         return f"it failed to launch ({first_line(error)})"
-    epsilons = _LOSSY_TOLERANCE / torch.finfo(call[0].dtype).eps if backend.lossy else op.self_check_tolerance
+    epsilons = _LOSSY_TOLERANCE / torch.finfo(call[0].dtype).eps if backend.lossy else op.tolerance(call)
     distance = mismatch(results, expected, epsilons)
     return (
         None if distance is None else f"on a small input it differs from the reference (relative error {distance:.1e})"

@@ -78,6 +78,5 @@ def _backend(kernel: str, variant: str | None) -> Backend:
 
 
 def triton_backends(kernel: str) -> dict[str, Backend]:
-    tilings = _kernel_module("tilings")
-    variants = tilings.ATTENTION_VARIANTS if kernel == "attention" else tilings.ROW_VARIANTS
+    variants = _kernel_module("tilings").VARIANTS.get(kernel, ())
     return {"triton": _backend(kernel, None), **{f"triton/{name}": _backend(kernel, name) for name in variants}}

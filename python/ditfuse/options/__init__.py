@@ -25,6 +25,7 @@ def option(parse: Parser, help: str, default: Any = None) -> Any:
 
 
 _precision = choice("bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", float32="fp32")
+_quantization = choice("off", "fp8", "int8", false="off", none="off", convrot_int8="int8")
 _count = number(1, 4096, whole=True)
 _KERNELS = ("auto", "cuda", "hip", "triton", "cpu", "torch")
 _ATTENTION_ONLY = ("hopper", "sdpa", "cudnn", "flash", "aiter", "sage")
@@ -92,6 +93,10 @@ class ModelOptions:
         several(_precision), "bf16 (default), fp16 or fp32; one for all text encoders, or one for each"
     )
     image_encoder_precision: str = option(_precision, "fp32 (default), bf16 or fp16", "fp32")
+    text_encoder_quantization: str | None = option(_quantization, "int8, fp8 or off (default)")
+    quantization_ignored_layers: tuple[str, ...] | None = option(
+        several(nonblank), "parts of the names of layers that are never multiplied in 8 bits"
+    )
     kernel_backend: str | None = option(choice(*_KERNELS), "auto (default), cuda, hip, triton, cpu or torch")
     attention_backend: str | None = option(
         choice(*_KERNELS, *_ATTENTION_ONLY, **_SGLANG_ATTENTION),
@@ -115,7 +120,11 @@ class ApproximateOptions:
     sparsity: float | None = option(number(0, 1), "the share of blocks that it masks (default 0.5)")
     dense_steps: int | None = option(number(0, 1000, whole=True), "steps before it starts (default: a fifth)")
     quantization: str | None = option(
-        choice("off", "fp8", false="off", none="off"), "fp8: the blocks' weights, and products if the GPU can; off"
+        _quantization, "the blocks' weights and products: int8, fp8 (products only if the GPU can) or off"
+    )
+    attention_precision: str | None = option(
+        choice("off", "int8", "int8-qk", false="off", none="off"),
+        "int8: queries and keys, with values rounded where that is faster; int8-qk: exact values; off",
     )
 
 

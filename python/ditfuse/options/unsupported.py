@@ -13,9 +13,9 @@ _BY_REASON = {
         lora_nickname=default lora_merge_mode=auto|merge lora_weight_name""",
     "give each shot's length with --shot-durations": "chunks_per_shot=0",
     "guidance follows the reference pipeline": "guidance_rescale=0 cfg_gate_step",
-    "the approximations are step_cache (--step-cache), sparse_attention (--sparse-attention) and fp8": """
+    "the approximations are step_cache (--step-cache), sparse_attention (--sparse-attention) and 8 bits": """
         quality=lossless cache_dit_config enable_cache_dit=false cache_dit_params enable_spectrum=false
-        mask_strategy_file_path quantization_ignored_layers vae_decoder=full""",
+        mask_strategy_file_path vae_decoder=full""",
     "--enable-torch-compile always compiles block by block": "regional_compile=false|true",
     "there is no warm-up pass": "warmup=false warmup_mode=off warmup_steps warmup_resolutions",
     "choose with --attention-backend": """

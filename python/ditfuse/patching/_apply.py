@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from .. import ops
 from ..errors import DitfuseWarning, InputError
-from . import _flux, _flux2, _norms, _qwen_image, _wan, _wan_original, _z_image
+from . import _attention, _flux, _flux2, _norms, _qwen_image, _wan, _wan_original, _z_image
 from ._forward import FusedForward, fused_forward
 from ._recipe import Recipe, forward_owners, submodule
 from ._report import Entry, Report
@@ -18,11 +19,19 @@ from ._trial import likeness, takes_same_arguments, trial_fault
 _BLOCKS = {**_wan.BLOCKS, **_flux.BLOCKS, **_flux2.BLOCKS, **_qwen_image.BLOCKS, **_z_image.BLOCKS}
 
 
-def patch(target: Any) -> Report:
-    """Fuse a model, or every model of a pipeline, in place. Weights, classes and other instances stay as they are."""
-    patcher = _Patcher()
-    for path, module in _modules(target):
+def patch(target: Any, *, attention_precision: str | None = None) -> Report:
+    """Fuse a model, or every model of a pipeline, in place. Weights, classes and other instances stay as they are.
+
+    `attention_precision` is that of `ops.attention`, for self-attention, or "off". None leaves it as it is.
+    """
+    if attention_precision not in (None, "off", *ops.ATTENTION_PRECISIONS):
+        accepted = ", ".join(ops.ATTENTION_PRECISIONS)
+        raise InputError(f"attention_precision is {attention_precision!r}; it must be {accepted} or off")
+    patcher = _Patcher(attention_precision)
+    for path, module in modules_of(target):
         patcher.visit(path, module)
+    if attention_precision not in (None, "off") and not any(attention_precision in e.detail for e in patcher.fused):
+        warnings.warn("attention_precision has no effect, since no attention was fused.", DitfuseWarning, stacklevel=2)
     for kind, fault in patcher.faults.items():
         warnings.warn(f"{kind} is left unpatched: {fault}.", DitfuseWarning, stacklevel=2)
     return Report(tuple(patcher.fused), tuple(patcher.skipped))
@@ -30,12 +39,12 @@ def patch(target: Any) -> Report:
 
 def unpatch(target: Any) -> None:
     """Undo `patch`. Hooks and adapters that were added since stay."""
-    for _, module in _modules(target):
+    for _, module in modules_of(target):
         if forward := fused_forward(module):
             forward.remove()
 
 
-def _modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
+def modules_of(target: Any) -> Iterator[tuple[str, nn.Module]]:
     """Each once, parents first."""
     roots = {"": target} if isinstance(target, nn.Module) else getattr(target, "__dict__", {})
     roots = {name: value for name, value in roots.items() if isinstance(value, nn.Module)}
@@ -55,7 +64,8 @@ def _block_recipes(module: nn.Module) -> tuple[Recipe, ...]:
 
 
 class _Patcher:
-    def __init__(self) -> None:
+    def __init__(self, attention_precision: str | None) -> None:
+        self._attention_precision = attention_precision
         self.fused: list[Entry] = []
         self.skipped: list[Entry] = []
         self.faults: dict[str, str] = {}
@@ -83,10 +93,13 @@ class _Patcher:
             self._handled.update(module.modules())
             return
         recipe = forward.recipe
+        if self._attention_precision and recipe.fuses.startswith(_attention.FUSES):  # So it is no cross-attention.
+            forward.attention_precision = None if self._attention_precision == "off" else self._attention_precision
         if obstacle := forward.obstacle(module):
             self.skipped.append(Entry(path, kind, f"for as long as {obstacle}"))
         else:
-            self.fused.append(Entry(path, kind, recipe.fuses))
+            attention = " ".join(filter(None, (forward.attention_precision, "attention")))
+            self.fused.append(Entry(path, kind, recipe.fuses.replace("attention", attention)))
         self._handled.update(submodule(module, name) for name in (*recipe.inlines, *recipe.reads))
         for name, options in recipe.parts.items():
             if options:

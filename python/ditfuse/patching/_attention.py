@@ -1,12 +1,15 @@
 """QK-norm, RoPE and attention, in terms of the other codebase's layers and tables."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..errors import DitfuseWarning
 from ..nn.functional import _key_bias
+from ._forward import precision_of
 from ._hooks import is_hooked, may_overwrite
 
 FUSES = "QK-norm + RoPE, attention"
@@ -103,11 +106,11 @@ def two_streams(
     return q, k, v
 
 
-def attend(processor: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keep_q: bool = False) -> Tensor:
+def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keep_q: bool = False) -> Tensor:
     """[B, S, H * D]. Through diffusers if the user has chosen a kernel there, or the mask differs between queries."""
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
 
-    chosen = processor._attention_backend
+    chosen = attn.processor._attention_backend
     native = (_AttentionBackendRegistry._active_backend if chosen is None else chosen) == "native"
     # SageAttention is often installed by replacing this function, and skip-layer guidance intercepts it with a mode.
     replaced = nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
@@ -115,7 +118,10 @@ def attend(processor: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
         bias = None if mask is None or mask.ndim != 4 else _key_bias(mask, k.shape[0], k.shape[1], q.dtype)
         if mask is None or bias is not None:
             out = q if may_overwrite() and not keep_q else None
-            return ops.attention(q, k, v, key_bias=bias, out=out, spare=True).flatten(2)
+            return ops.attention(q, k, v, key_bias=bias, precision=precision_of(attn), out=out, spare=True).flatten(2)
+    if precision_of(attn) and not torch.compiler.is_compiling():
+        cause = "another attention kernel was chosen, or the mask differs between queries"
+        warnings.warn(f"attention_precision has no effect here: {cause}.", DitfuseWarning, stacklevel=1)
     return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=chosen).flatten(2).to(q.dtype)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._hooks import may_overwrite
+from ._quantized_linear import QuantizedLinear
 from ._recipe import BATCH, TOKENS, Draw, Recipe
 
 _FUSES = "activation in place"
@@ -42,7 +43,7 @@ def _z_image(ff: Any, x: Tensor) -> Tensor | None:
 
 
 def takes_strided_rows(layer: Any) -> bool:
-    return may_overwrite(layer) and type(layer.weight) is nn.Parameter
+    return may_overwrite(layer) and (type(layer) is QuantizedLinear or type(layer.weight) is nn.Parameter)
 
 
 def _samples(ff: Any, draw: Draw) -> list[dict[str, Any]]:

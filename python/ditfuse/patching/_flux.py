@@ -41,15 +41,13 @@ def attention(
         return None
     layers = (attn.to_qkv,) if fused else (attn.to_q, attn.to_k, attn.to_v)
     if text is None:
-        return attend(attn.processor, *single_stream(attn, layers, x, attn.head_dim, rotation), attention_mask)
+        return attend(attn, *single_stream(attn, layers, x, attn.head_dim, rotation), attention_mask)
     text_layers = (attn.to_added_qkv,) if fused else (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
     rotations = NO_ROTATION, NO_ROTATION
     if image_rotary_emb is not None:
         cos, sin = rotation
         rotations = (cos[:split], sin[:split]), (cos[split:], sin[split:])
-    x = attend(
-        attn.processor, *two_streams(attn, (text_layers, layers), text, x, attn.head_dim, rotations), attention_mask
-    )
+    x = attend(attn, *two_streams(attn, (text_layers, layers), text, x, attn.head_dim, rotations), attention_mask)
     return split_out(attn, x, split)
 
 

@@ -75,7 +75,7 @@ def _parallel_attention(
     width = x.shape[2] * attn.inner_dim // (3 * attn.inner_dim + 2 * attn.mlp_hidden_dim)
     q, k, v = x[..., : 3 * width].unflatten(-1, (3, -1, attn.head_dim)).unbind(2)
     q, k = norm_rope(q, k, (attn.norm_q, attn.norm_k), rotation, (q, k) if in_place else None)
-    attended = attend(attn.processor, q, k, v, attention_mask)
+    attended = attend(attn, q, k, v, attention_mask)
     if not in_place or not takes_strided_rows(attn.to_out):
         return attn.to_out(torch.cat((attended, attn.mlp_act_fn(x[..., 3 * width :])), -1))
     # With attention's result in v's place, the last layer's input already lies side by side.

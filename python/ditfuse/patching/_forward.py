@@ -26,6 +26,7 @@ class FusedForward:
         self.module = weakref.ref(module)
         self.recipe = recipe
         self.active = True
+        self.attention_precision: str | None = None
         # The code that passed the trial.
         self.checked = type(module).forward
         self.processor = processor
@@ -130,6 +131,12 @@ def _code_for(code: types.CodeType, kind: str) -> types.CodeType:
 
 def fused_forward(module: nn.Module) -> FusedForward | None:
     return vars(module).get(_MARK)
+
+
+def precision_of(attn: nn.Module) -> str | None:
+    """A twin in its trial has none."""
+    forward = getattr(attn, _MARK, None)
+    return None if forward is None else forward.attention_precision
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from ._quantized_linear import QuantizedLinear
 from ._recipe import Mixer
 
 
@@ -28,7 +29,7 @@ def may_overwrite(*makers: nn.Module) -> bool:
     """Whether what these layers return is ours alone. A hook or a wrapper may keep it, and a compiler plans its own."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
-    return all(type(layer) in (nn.Linear, Mixer) and not is_hooked(layer) for layer in makers)
+    return all(type(layer) in (nn.Linear, QuantizedLinear, Mixer) and not is_hooked(layer) for layer in makers)
 
 
 def holders(module: nn.Module, wanted: Callable[[Any], bool]) -> list[tuple[Any, str]]:

@@ -74,7 +74,7 @@ def _attention_recipe(builds_mask: bool) -> Recipe:
             attention_mask = nn.functional.pad(text_mask, (0, x.shape[1]), value=True)[:, None, None]
         layers = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), (attn.to_q, attn.to_k, attn.to_v)
         rotations = from_complex(turns[1], x.device), from_complex(turns[0], x.device)
-        x = attend(attn.processor, *two_streams(attn, layers, text, x, head, rotations), attention_mask)
+        x = attend(attn, *two_streams(attn, layers, text, x, head, rotations), attention_mask)
         return split_out(attn, x, text.shape[1])
 
     def samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:

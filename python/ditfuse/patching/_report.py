@@ -1,4 +1,4 @@
-"""What `patch` did."""
+"""What `patch` and `quantize` did."""
 
 import re
 from dataclasses import dataclass
@@ -19,14 +19,29 @@ class Report:
     skipped: tuple[Entry, ...]
 
     def __repr__(self) -> str:
-        sections = {"Fused": _rows(self.fused), "Skipped": _rows(self.skipped)}
-        every = [row for rows in sections.values() for row in rows]
-        count, kind, path = (max((len(row[column]) for row in every), default=0) for column in range(3))
-        lines = [] if self.fused else ["Nothing was fused."]
-        for title, rows in sections.items():
-            lines += [f"{title}:"] * bool(rows)
-            lines += [f"  {row[0]:>{count}} x {row[1]:{kind}}  {row[2]:{path}}  {row[3]}" for row in rows]
-        return "\n".join(lines)
+        return _table("Fused", self.fused, self.skipped)
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """One entry a linear layer."""
+
+    quantized: tuple[Entry, ...]
+    skipped: tuple[Entry, ...]
+
+    def __repr__(self) -> str:
+        return _table("Quantised", self.quantized, self.skipped)
+
+
+def _table(verb: str, done: tuple[Entry, ...], skipped: tuple[Entry, ...]) -> str:
+    sections = {verb: _rows(done), "Skipped": _rows(skipped)}
+    every = [row for rows in sections.values() for row in rows]
+    count, kind, path = (max((len(row[column]) for row in every), default=0) for column in range(3))
+    lines = [] if done else [f"Nothing was {verb.lower()}."]
+    for title, rows in sections.items():
+        lines += [f"{title}:"] * bool(rows)
+        lines += [f"  {row[0]:>{count}} x {row[1]:{kind}}  {row[2]:{path}}  {row[3]}" for row in rows]
+    return "\n".join(lines)
 
 
 def _rows(entries: tuple[Entry, ...]) -> list[tuple[str, str, str, str]]:

@@ -125,7 +125,7 @@ def _self_attention(
         return None
     rotation = from_pairs(rotary_emb[0][:, :, 0], rotary_emb[1][:, :, 0], x.device)
     layers = (attn.to_qkv,) if attn.fused_projections else (attn.to_q, attn.to_k, attn.to_v)
-    x = attend(attn.processor, *single_stream(attn, layers, x, head, rotation, across_heads=True), attention_mask)
+    x = attend(attn, *single_stream(attn, layers, x, head, rotation, across_heads=True), attention_mask)
     return project_out(attn, x)
 
 
@@ -150,10 +150,10 @@ def _cross_attention(
     image, text = (text[:, :-TEXT_LENGTH], text[:, -TEXT_LENGTH:]) if has_image else (None, text)
     q = normed(attn.norm_q, attn.to_q, attn.to_q(hidden_states)).unflatten(-1, (attn.heads, -1))
     k, v = _keys_values(attn, text, attn.norm_k, "to_k", "to_v", "to_kv")
-    x = attend(attn.processor, q, k, v, attention_mask, keep_q=has_image)
+    x = attend(attn, q, k, v, attention_mask, keep_q=has_image)
     if image is not None:
         k, v = _keys_values(attn, image, attn.norm_added_k, "add_k_proj", "add_v_proj", "to_added_kv")
-        x = x + attend(attn.processor, q, k, v, None)
+        x = x + attend(attn, q, k, v, None)
     return project_out(attn, x)
 
 

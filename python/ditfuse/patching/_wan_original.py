@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import ops
 from . import _attention, _feed_forward, _stream
 from ._attention import Rotation, from_complex, is_table, normed, single_stream
+from ._forward import precision_of
 from ._hooks import may_overwrite
 from ._recipe import BATCH, TEXT_TOKENS, TOKENS, Draw, Recipe
 from ._stream import Stream
@@ -91,13 +92,15 @@ def _grid_rotation(freqs: Tensor, grid_sizes: Tensor, tokens: int) -> Rotation:
     return tables[0], tables[1]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None = None, keep_q: bool = False) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None = None, keep_q: bool = False, precision: str | None = None
+) -> Tensor:
     # Without lengths, a GPU's fastest kernels can take it. Theirs are on the CPU, so looking costs nothing.
     if lengths is not None and lengths.is_cpu and not torch.compiler.is_compiling() and lengths.min() >= k.shape[1]:
         lengths = None
     lengths = None if lengths is None else lengths.to(q.device)
     out = q if may_overwrite() and not keep_q else None
-    return ops.attention(q, k, v, kv_lens=lengths, out=out, spare=True).flatten(2)
+    return ops.attention(q, k, v, kv_lens=lengths, precision=precision, out=out, spare=True).flatten(2)
 
 
 def _self_attention(masks_padding: bool) -> Recipe:
@@ -111,7 +114,7 @@ def _self_attention(masks_padding: bool) -> Recipe:
             return None
         rotation = _grid_rotation(freqs, grid_sizes, tokens)
         qkv = single_stream(attn, (attn.q, attn.k, attn.v), x, attn.head_dim, rotation, across_heads=True)
-        x = _attend(*qkv, seq_lens if masks_padding else None)
+        x = _attend(*qkv, seq_lens if masks_padding else None, precision=precision_of(attn))
         del qkv
         return attn.o(x)
 

@@ -69,7 +69,7 @@ def _self_attention(
     mask = mask[:, None, None] if mask is not None and mask.ndim == 2 else mask
     layers = (attn.to_q, attn.to_k, attn.to_v)
     rotation = from_complex(turns, x.device)
-    return project_out(attn, attend(attn.processor, *single_stream(attn, layers, x, head, rotation), mask))
+    return project_out(attn, attend(attn, *single_stream(attn, layers, x, head, rotation), mask))
 
 
 def _attention_samples(attn: Any, draw: Draw) -> list[dict[str, Any]]:

@@ -32,6 +32,7 @@ DEFAULTS = {"Ming-flash-omni-2.0": image_defaults(30, 2.0)}
 class Ming(ImageFamily):
     own_options = ("condition_path", "save_condition_path")
     own_engine_options = ("tokenizer_path",)
+    quantizes_text_encoder = False
     remembered_prompts = 32  # A condition has at most 5 MiB, and making it again reads the thinker's 192 GiB.
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:

@@ -39,6 +39,11 @@ def check_engine(family: Family) -> parallel.Degrees:
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
     if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in family.components), 1):
         raise InputError(f"--text-encoder-precisions has more entries than {model} has text encoders")
+    if engine.text_encoder_quantization not in (None, "off") and not family.quantizes_text_encoder:
+        raise InputError(f"--text-encoder-quantization is not supported by {model}; its text encoder is streamed")
+    for part in engine.quantization_ignored_layers or ():
+        if not any(spec.layers_matching(part) for spec in family.components if spec.is_dit or spec.quantization):
+            raise InputError(f"--quantization-ignored-layers has {part!r}, which is in the name of no linear layer")
     degrees = parallel.Degrees()
     if parallel.asks_for_ranks(engine):
         no_ring = "this model's cache is split by heads" if family.is_causal else ""
@@ -61,6 +66,9 @@ def _check_approximations(family: Family, options: SamplingOptions, degrees: par
         raise InputError(f"--sparse-attention is not supported by {family.model_id}; narrow its --local-attn-size")
     if options.sparse_attention and engine.attention_backend in ops.LIBRARY_BACKENDS:
         raise InputError(f"--sparse-attention needs ditfuse's kernels; {engine.attention_backend} skips no blocks")
+    backend = engine.attention_backend or ("auto" if engine.kernel_backend else ops.default_backend("attention"))
+    if options.attention_precision and backend in (*ops.LIBRARY_BACKENDS, "hopper", "hip"):
+        raise InputError(f"--attention-precision cannot go with {backend}, which has no int8 kernel")
     graph_obstacles = {
         "a model that makes its frames in blocks": family.is_causal,
         "several ranks": degrees.world > 1,

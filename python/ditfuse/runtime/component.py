@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError, first_line
+from ..io import key_map
 from ..io.checkpoint import Part
 from ..io.state_dict import Delta, StateDict, Weight
 from ..io.tensors import read_headers
@@ -44,6 +45,24 @@ class ComponentSpec:
         self._builder = builder
         self._state_dict: StateDict | None = None
         self.model = self.build()
+        self.quantization: str | None = None  # for one that is no DiT, and so does not follow the request
+        self.ignored_layers: set[str] = set()
+
+    def layers_matching(self, part: str) -> set[str]:
+        """The linear layers whose name contains `part`, in our naming or in any that files use."""
+        found = set()
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, Linear):
+                keys = [
+                    key for naming in self.model.load_spec.key_maps for key in key_map.keys(naming, f"{name}.weight")
+                ]
+                found.update([name] * any(part in key for key in (f"{name}.weight", *keys)))
+        return found
+
+    @property
+    def has_int8_file(self) -> bool:
+        """False until its files have been opened."""
+        return self._state_dict is not None and any(tensor.group for tensor in self._state_dict.stored.values())
 
     def build(self) -> Any:
         try:
@@ -111,7 +130,7 @@ class Component:
 
     def grouped(self, quantization: str | None) -> list[list[Weight]]:
         """The rest, the vocabulary table, and each block, as they are held under this quantisation."""
-        quantization = quantization if self.spec.is_dit else None
+        quantization = quantization if self.spec.is_dit else self.spec.quantization
         if quantization not in self._grouped:
             table = self._vocabulary()
             groups: dict[str, list[Weight]] = {home: [] for home in ("", "table", *dict(blocks_of(self.module)))}
@@ -138,12 +157,9 @@ class Component:
         if not weight.dtype.is_floating_point or re.search(in_fp32, name):
             return dataclasses.replace(weight)
         kind = Weight
-        # Other libraries' modules look at their layers' weights, and so need them dequantised.
-        if self.spec.is_dit and isinstance(layer, Linear) and name.endswith(".weight"):
-            if quantization and "modulation" not in name:  # Every token depends on that, and its products are tiny.
-                kind = quant.METHODS[quantization]
-            elif any(piece.quantized for piece in weight.pieces):
-                kind = quant.PackedWeight
+        # Other libraries' modules may look at their layers' weights, and so get them dequantised unless the user asks.
+        if (self.spec.is_dit or quantization) and isinstance(layer, Linear) and name.endswith(".weight"):
+            kind = quant.kind_of(weight, quantization, name.removesuffix(".weight") in self.spec.ignored_layers)
         return kind(weight.names, weight.shape, weight.pieces, dtype)
 
     def sizes(self, quantization: str | None, has_deltas: bool = False) -> Sizes:
@@ -196,6 +212,7 @@ class Component:
                 layer.__class__ = quant.QuantizedLinear
                 layer.held = weight
                 layer.multiplies_fp8 = weight.multiplies_fp8(self.device)
+                layer.int8_group = weight.int8_group
                 if self._compiles and isinstance(weight, quant.PackedWeight):  # NumPy dequantises some formats.
                     layer.forward = torch.compiler.disable(layer.forward)
         for _, block in blocks_of(self.module) if self._compiles else ():

@@ -16,7 +16,9 @@ def warn_of_slow_approximations(
 ) -> None:
     asked = {
         "sparse": options.sparse_attention and f"--sparse-attention at a sparsity of {options.sparsity:g}",
-        "fp8": options.quantization and "--quantization fp8",
+        str(options.quantization): options.quantization and f"--quantization {options.quantization}",
+        f"{options.attention_precision} attention": options.attention_precision
+        and f"--attention-precision {options.attention_precision}",
         "sage": sage and "--attention-backend sage",
     }
     for kind, flag in asked.items():
@@ -29,6 +31,6 @@ def warn_of_slow_approximations(
             seconds = cost.seconds.get("half masked", 0) * 2 * (1 - (options.sparsity or 0))
             seconds += cost.seconds.get("reordering", 0) * cost.lengths[0] / tokens
         if (ratio := seconds / cost.seconds["exact"]) > 1:
-            part = "the products" if kind == "fp8" else "attention"
+            part = "the products" if kind == options.quantization else "attention"
             measured = f"by `ditfuse tune`'s measurement, it makes {part} take {ratio:.2f} times as long at this size"
             note(f"{flag} is slower than the exact run on this device: {measured}")

@@ -80,6 +80,7 @@ class Family(abc.ABC):
     own_options: Collection[str] = ()  # the sampling options that it has, of those that not every model has
     own_engine_options: Collection[str] = ()
     fp16_works = True
+    quantizes_text_encoder = True
     is_causal = False  # It makes frames a block at a time, attending to a cache.
     max_frames = 4093  # as far as Wan's own table of positions reaches
     max_images = 1
@@ -102,8 +103,13 @@ class Family(abc.ABC):
             "vae": engine.vae_precision,
         }.get(role, engine.dit_precision)
         part = part or self.checkpoint.part(name, getattr(engine, f"{name}_path", None))
-        self.components.append(ComponentSpec(name, role, part, build, DTYPES[precision]))
-        return self.components[-1]
+        spec = ComponentSpec(name, role, part, build, DTYPES[precision])
+        if role == "text_encoder" and engine.text_encoder_quantization != "off":
+            spec.quantization = engine.text_encoder_quantization
+        if spec.is_dit or spec.quantization:
+            spec.ignored_layers.update(*map(spec.layers_matching, engine.quantization_ignored_layers or ()))
+        self.components.append(spec)
+        return spec
 
     def choose_model(self, defaults: dict[str, SamplingOptions], told_from_checkpoint: str) -> None:
         given = str(self.engine.model_id or self.checkpoint.index.get("_model_id") or told_from_checkpoint)

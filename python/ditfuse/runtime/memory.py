@@ -77,6 +77,7 @@ def activation_bytes(
     is_split = tokens < family.token_count(options)
     stream = tokens * family.dit.model.width * family.dit.dtype.itemsize
     copies = 3 * bool(options.sparse_attention) + 6 * bool(options.step_cache) + 6 * is_split
+    copies += 3 * bool(options.quantization or options.attention_precision or family.dit.has_int8_file)
     stages["dit"] = family.dit_bytes(options, tokens, 2 if guided and degrees.cfg == 1 else 1)
     stages["dit"] += copies * stream + 16 * latents + 1024 * tokens  # A scheduler's history, and RoPE tables.
     stages["text_encoder"] = family.text_bytes(request)
@@ -161,7 +162,8 @@ class Planner:
 
     def prefer_streaming_text(self) -> None:
         """On the CPU, loading an encoder whole is copying it into RAM, which one prompt does not repay."""
-        if self._device.type == "cpu" and self._choices["text_encoder"] == ["whole", "layerwise"]:
+        is_plain = not any(entry.component.spec.quantization for entry in self._entries)
+        if self._device.type == "cpu" and is_plain and self._choices["text_encoder"] == ["whole", "layerwise"]:
             self._choices["text_encoder"] = ["layerwise"]
 
     def _weight_bytes(self, modes: Mapping[str, Mode]) -> dict[str, int]:

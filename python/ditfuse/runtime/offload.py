@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..io.state_dict import Weight
-from ..io.tensors import read_together
+from ..io.stored import read_together
 
 # What a GPU's allocator gives. A weight's alignment can change a product's bits, so it is the same in every placement.
 ALIGNMENT = 512

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from .. import ops
 from ..io.state_dict import Weight
-from ..io.tensors import Stored, read_together
-from ..models.layers import Linear
+from ..io.stored import Stored, read_together
+from ..models.layers import Linear, Operand
+from ..ops._fp8 import SMALLEST_SCALE, row_slices
+from ..ops._int8 import GROUPS, group_for, rotate
 
 # Dequantising takes up to 16 bytes a value in temporaries, so a large weight is done this many values at a time.
 _VALUES_AT_ONCE = 2**23
@@ -21,11 +23,14 @@ _VALUES_AT_ONCE = 2**23
 class QuantizedWeight(Weight, abc.ABC):
     """It is held as bytes, and so travels like any other tensor."""
 
+    int8_group = 0  # as `Linear` has it
+
     def view(self, raw: Tensor) -> Tensor:
-        return raw
+        """Signed, since that tells transformers' T5 not to cast its activations to the weight's dtype."""
+        return raw.view(torch.int8)
 
     @abc.abstractmethod
-    def operand(self, raw: Tensor) -> Tensor | ops.Fp8:
+    def operand(self, raw: Tensor) -> Operand:
         """What `ops.linear` takes as the weight."""
 
     def multiplies_fp8(self, device: torch.device) -> bool:
@@ -35,17 +40,21 @@ class QuantizedWeight(Weight, abc.ABC):
 class QuantizedLinear(Linear):
     held: QuantizedWeight
 
-    def operand(self) -> Tensor | ops.Fp8:
+    def operand(self) -> Operand:
         return self.held.operand(self.weight.view(torch.uint8))
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // 256) * 256
 
 
 @dataclass(eq=False)
 class PackedWeight(QuantizedWeight):
-    """The bytes of a quantised file's pieces, side by side. They are dequantised, and LoRAs added, for each product."""
+    """A quantised file's pieces and their rows' scales. They are dequantised, and LoRAs added, for each product."""
 
     def __post_init__(self) -> None:
-        # Pieces may differ in type, and each must start where its type can be viewed.
-        self._starts = [0, *itertools.accumulate(-(-piece.nbytes // 64) * 64 for piece in self.pieces)]
+        sizes = (_aligned(p.packed_bytes) + 4 * p.shape[0] * (p.scale is not None) for p in self.pieces)
+        self._starts = [0, *itertools.accumulate(map(_aligned, sizes))]
 
     @property
     def nbytes(self) -> int:
@@ -53,63 +62,148 @@ class PackedWeight(QuantizedWeight):
 
     def scratch_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
-        return values * (self.dtype.itemsize + 4 * has_deltas) + 16 * min(values, _VALUES_AT_ONCE)
+        return values * self.dtype.itemsize + (16 + 4 * has_deltas) * min(values, _VALUES_AT_ONCE)
 
-    def _split_bytes(self, raw: Tensor) -> list[Tensor]:
-        return [raw[start:][: piece.nbytes] for start, piece in zip(self._starts, self.pieces, strict=False)]
+    def _parts(self, raw: Tensor) -> Iterator[tuple[Stored, Tensor, Tensor | None]]:
+        for start, piece in zip(self._starts, self.pieces, strict=False):
+            scales = raw[start + _aligned(piece.packed_bytes) :][: 4 * piece.shape[0]]
+            yield (
+                piece,
+                raw[start:][: piece.packed_bytes],
+                None if piece.scale is None else scales.view(torch.float32)[:, None],
+            )
 
     def read_into(self, target: Tensor, device: torch.device) -> None:
-        read_together(zip((piece.as_bytes() for piece in self.pieces), self._split_bytes(target), strict=True))
+        for piece, packed, scales in self._parts(target.view(torch.uint8)):
+            piece.read_packed(packed)
+            if scales is not None and piece.scale is not None:
+                scales.copy_(piece.scale)
 
     def operand(self, raw: Tensor) -> Tensor:
-        values = torch.empty(self.shape, dtype=torch.float32 if self.deltas else self.dtype, device=raw.device)
-        for (piece, target), source in zip(self.targets(values), self._split_bytes(raw), strict=True):
-            for rows, at in _in_rows(piece):
-                part = rows.dequantize(source[rows.offset - piece.offset :][: rows.nbytes]).view(-1)
-                target[at : at + len(part)] = part
         if self.deltas and self.deltas[0].up.device != raw.device:  # They are needed at every step.
             self.deltas = [delta.to(raw.device) for delta in self.deltas]
-        for delta in self.deltas:
-            delta.add_to(values)
-        return values.to(self.dtype)
+        values = ops.empty(self.shape, self.dtype, raw.device)
+        # Any 256 rows hold a whole number of GGUF's blocks.
+        step = max(_VALUES_AT_ONCE // self.shape[1] // 256, 1) * 256
+        first = 0
+        for piece, packed, scales in self._parts(raw):
+            for start in range(0, piece.shape[0], step):
+                rows = piece.rows(start, min(step, piece.shape[0] - start))
+                source = packed[start * len(packed) // piece.shape[0] :][: rows.packed_bytes]
+                target = values[first:][: rows.shape[0]]
+                wide = torch.empty_like(target, dtype=torch.float32) if self.deltas else target
+                rows.dequantize(source, None if scales is None else scales[start : start + step], wide.view(-1))
+                for delta in self.deltas:
+                    delta.add_to(wide, first)
+                if wide is not target:
+                    target.copy_(wide)
+                first += len(target)
+        return values
 
 
-def _in_rows(piece: Stored) -> Iterator[tuple[Stored, int]]:
-    """Runs of its rows, and the value that each starts at. Any 256 rows hold a whole number of GGUF's blocks."""
-    columns = math.prod(piece.shape[1:])
-    step = max(_VALUES_AT_ONCE // columns // 256, 1) * 256
-    for start in range(0, piece.shape[0], step):
-        yield piece.rows(start, min(step, piece.shape[0] - start)), start * columns
-
-
-class Fp8Weight(QuantizedWeight):
-    """The values in e4m3, and then each row's scale. LoRAs are merged before it is rounded."""
-
-    @property
-    def _scales_start(self) -> int:
-        return -(-math.prod(self.shape) // 256) * 256
+class ScaledWeight(QuantizedWeight):
+    """A byte for each value, and then each row's scale. LoRAs are merged before it is rounded."""
 
     @property
     def nbytes(self) -> int:
-        return self._scales_start + 4 * self.shape[0]
+        return _aligned(math.prod(self.shape)) + 4 * self.shape[0]
 
     def scratch_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
         return 5 * values + 13 * min(values, 2**25)
 
+    def _split(self, raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        count = math.prod(self.shape)
+        return raw[:count].view(dtype).view(self.shape), raw[_aligned(count) :].view(torch.float32)[:, None]
+
+    @abc.abstractmethod
+    def rounded(self, device: torch.device) -> ops.Fp8 | ops.Int8:
+        """It is worked out on `device` wherever it is to be held, so that placement never changes a bit."""
+
     def read_into(self, target: Tensor, device: torch.device) -> None:
-        rounded = ops.Fp8.of(self.read_fp32(device))
-        held = self.operand(target)
-        held.values.copy_(rounded.values)
-        held.scales.copy_(rounded.scales)
+        rounded = self.rounded(device)
+        values, scales = self._split(target, rounded.values.dtype)
+        values.copy_(rounded.values.view(self.shape))
+        scales.copy_(rounded.scales.view(-1, 1))
+
+
+class Fp8Weight(ScaledWeight):
+    def rounded(self, device: torch.device) -> ops.Fp8:
+        return ops.Fp8.of(self.read_fp32(device))
 
     def operand(self, raw: Tensor) -> ops.Fp8:
-        values = raw[: math.prod(self.shape)].view(torch.float8_e4m3fn).view(self.shape)
-        return ops.Fp8(values, raw[self._scales_start :].view(torch.float32)[:, None], self.dtype)
+        return ops.Fp8(*self._split(raw, torch.float8_e4m3fn), self.dtype)
 
     def multiplies_fp8(self, device: torch.device) -> bool:
         return ops.takes_fp8(self.shape, self.dtype, device)
 
 
-# What `quantization` can name, and how it holds each linear weight of a DiT's blocks.
-METHODS: dict[str, type[QuantizedWeight]] = {"fp8": Fp8Weight}
+@dataclass(eq=False)
+class Int8Weight(ScaledWeight):
+    def __post_init__(self) -> None:
+        self.int8_group = group_for(self.shape[1])
+
+    def rounded(self, device: torch.device) -> ops.Int8:
+        return ops.quantize_int8(self.read_fp32(device)[None], backend="auto")
+
+    def operand(self, raw: Tensor) -> ops.Int8:
+        return ops.Int8(*self._split(raw, torch.int8), self.dtype, self.int8_group)
+
+
+@dataclass(eq=False)
+class StoredInt8Weight(Int8Weight):
+    """An int8 file's own values."""
+
+    def __post_init__(self) -> None:
+        self.int8_group = self.pieces[0].group
+
+    @staticmethod
+    def fits(weight: Weight) -> bool:
+        group = weight.pieces[0].group
+        return group in GROUPS and all(piece.group == group and not piece.is_weight_only for piece in weight.pieces)
+
+    def scratch_bytes(self, has_deltas: bool) -> int:
+        return super().scratch_bytes(has_deltas) * has_deltas
+
+    def _read_stored(self, values: Tensor, scales: Tensor) -> None:
+        read_together((piece.as_bytes(), target) for piece, target in self.targets(values.view(torch.uint8)))
+        scales.copy_(torch.cat([p.scale.expand(p.shape[0], 1) for p in self.pieces if p.scale is not None]))
+
+    def read_into(self, target: Tensor, device: torch.device) -> None:
+        if self.deltas:
+            super().read_into(target, device)
+        else:
+            self._read_stored(*self._split(target, torch.int8))
+
+    def rounded(self, device: torch.device) -> ops.Int8:
+        """A LoRA moves most values by under half a level, which the nearest level would undo. So it is dithered."""
+        held = self.operand(torch.empty(self.nbytes, dtype=torch.uint8, device=device))
+        self._read_stored(held.values, held.scales)
+        held.scales.clamp_(min=SMALLEST_SCALE)
+        generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(0)
+        for rows in row_slices(held.values):
+            change = torch.zeros_like(held.values[rows], dtype=torch.float32)
+            for delta in self.deltas:
+                delta.add_to(change, rows.start)
+            levels = rotate(change, held.group).div_(held.scales[rows]).add_(held.values[rows])
+            lowest, highest = levels.aminmax(dim=1, keepdim=True)
+            growth = torch.maximum(highest / 127, lowest / -128).clamp_(min=1)
+            dither = torch.empty_like(levels).uniform_(-0.499, 0.499, generator=generator)
+            held.values[rows] = levels.div_(growth).add_(dither).round_().nan_to_num_()
+            held.scales[rows] *= growth
+        return held
+
+
+# What `quantization` can name, and how it holds each linear weight of a network's blocks.
+METHODS: dict[str, type[QuantizedWeight]] = {"fp8": Fp8Weight, "int8": Int8Weight}
+
+
+def kind_of(weight: Weight, method: str | None, is_ignored: bool) -> type[Weight]:
+    """How a linear layer's weight is held. An ignored one is never multiplied in 8 bits."""
+    # Every token depends on a modulation, so it is not given fp8's error, which is three times int8's.
+    method = None if is_ignored or (method == "fp8" and "modulation" in weight.names[0]) else method
+    if StoredInt8Weight.fits(weight) and method in (None, "int8") and not is_ignored:
+        return StoredInt8Weight
+    if method:
+        return METHODS[method]
+    return PackedWeight if any(piece.quantized for piece in weight.pieces) else Weight

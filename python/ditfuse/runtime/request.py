@@ -100,7 +100,7 @@ def _size_following(
 def inherit_approximations(engine: ApproximateOptions, given: Mapping[str, Any]) -> dict[str, Any]:
     """The request's options, with the pipeline's approximations for whatever they leave open."""
     own = {name: value for name, value in given.items() if value is not None}
-    names = ["quantization"]
+    names = ["quantization", "attention_precision"]
     if not own.keys() & {"step_cache", "enable_teacache"}:
         names += ["step_cache", "enable_teacache"]
     if str(own.get("sparse_attention")).lower() not in ("off", "false"):
@@ -120,6 +120,6 @@ def resolve_approximations(options: SamplingOptions) -> SamplingOptions:
         if chosen:
             raise InputError(f"{min(chosen)} ({label(min(chosen))}) needs sparse_attention (--sparse-attention)")
         sparse = dict.fromkeys((*sparse, "sparse_attention"))
-    quantization = None if options.quantization == "off" else options.quantization
-    changes = {"step_cache": threshold or None, "enable_teacache": None, "quantization": quantization}
+    changes = {"step_cache": threshold or None, "enable_teacache": None}
+    changes |= {name: None for name in ("quantization", "attention_precision") if getattr(options, name) == "off"}
     return dataclasses.replace(options, **{**sparse, **chosen, **changes})

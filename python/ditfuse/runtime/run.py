@@ -241,6 +241,7 @@ class Run:
         if not config.get("use_dynamic_shifting"):
             values["flow_shift"] = config.get("flow_shift", config.get("shift"))
         values["image_tiling"] = self._is_image_tiled or None
+        values["int8_file"] = any(spec.is_dit and spec.has_int8_file for spec in family.components) or None
         given = {name: value for name, value in values.items() if value is not None and name not in _NOT_RECORDED}
         origin = {"ditfuse": __version__, "model_path": family.checkpoint.source, "prompt": prompt}
         return {**origin, **given, "loras": _listed(self._setup.loras)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..errors import note
-from ..models.context import Context, Grid, TokenSequence
+from ..models.context import Context, Grid, TokenSequence, dense_attention
 from ..options import SamplingOptions
 from . import cuda_graph, schedulers
 from .distributed.mesh import Mesh
@@ -168,6 +168,9 @@ class StepContext(Context):
     def sequence(self, *lengths: int, grid: Grid | None = None) -> TokenSequence:
         options = self._sampling.options
         sequence = self._sampling.mesh.sequence(lengths, grid, self._guided, ring=not options.sparse_attention)
+        if options.attention_precision:
+            sequence.precision = options.attention_precision
+            sequence.attend = functools.partial(dense_attention, precision=sequence.precision)
         if options.sparse_attention and grid:
             sparse = SparseAttention(sequence, options.sparse_attention, options.sparsity or 0, self._row.device)
             sequence.attend = sparse

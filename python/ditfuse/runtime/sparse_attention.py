@@ -39,6 +39,7 @@ class SparseAttention:
     def __init__(self, sequence: TokenSequence, kind: str, sparsity: float, device: torch.device) -> None:
         assert sequence.grid is not None
         self.is_dense = False  # as it is for a request's first steps
+        self._precision = sequence.precision
         count = math.prod(sequence.grid.shape)
         start = sum(sequence.lengths[: sequence.grid.segment])
         self._size = size = block_size(count)
@@ -78,9 +79,11 @@ class SparseAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, spare: Tensor | None = None) -> Tensor:
         if self.is_dense:
-            return dense_attention(q, k, v, spare)
+            return dense_attention(q, k, v, spare, self._precision)
         q, k, v = (t.index_select(1, self._order) for t in (q, k, v))
         mask = self._mask(self._pooled(q) @ self._pooled(k).mT) if self._window is None else self._window
-        ordered = ops.attention(q, k, v, block_mask=mask, block_size=self._size, out=q, spare=True)
+        ordered = ops.attention(
+            q, k, v, block_mask=mask, block_size=self._size, precision=self._precision, out=q, spare=True
+        )
         del k, v
         return ordered.index_select(1, self._back)

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include <type_traits>
+
 #include "common/float16.h"
 #include "fibers.h"
 #include "layouts.h"
@@ -52,6 +54,7 @@ int launch(void (*kernel)(Params), dim3 blocks, dim3 threads, int shared_bytes, 
 }
 
 inline bool has_matrix_cores(const cudaFuncAttributes&, int) { return true; }
+inline bool has_fp8_mma(const cudaFuncAttributes&) { return !kIsAmd; }
 
 inline float shuffle(float value, int lane) {
   return bit_cast<float>(emulator::exchange({{bit_cast<uint32_t>(value)}})[lane & (kWaveSize - 1)].words[0]);
@@ -133,6 +136,34 @@ inline void ldmatrix_x4_trans(uint32_t (&r)[4], const char* row) { load_matrices
 template <class T>
 void mma_m16n8k16(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1, T) {
   multiply_fragments<T, 8>(d, {{a[0], a[1], a[2], a[3], b0, b1}}, emulator::mma_a, emulator::mma_b, emulator::mma_c);
+}
+
+inline float from_e4m3(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return NAN;
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  return (bits & 0x80 ? -1 : 1) * (exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9));
+}
+
+// Of int8 into int32_t sums, or of e4m3 into float ones.
+#define DITFUSE_FP8_MMA
+template <class Sum>
+void mma_m16n8k32(Sum* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static Sum left[16][32], right[32][8];
+  const emulator::Message* all = emulator::exchange({{a[0], a[1], a[2], a[3], b0, b1}});
+  const int self = threadIdx.x % kWaveSize;
+  for (int lane = 0; self == 0 && lane < kWaveSize; ++lane) {
+    const auto element = [&](int i) -> Sum {
+      const uint8_t bits = all[lane].words[i / 4] >> i % 4 * 8;
+      return std::is_integral_v<Sum> ? static_cast<int8_t>(bits) : from_e4m3(bits);
+    };
+    using emulator::byte_mma_a, emulator::byte_mma_b;
+    for (int i = 0; i < 16; ++i) left[byte_mma_a(lane, i).row][byte_mma_a(lane, i).column] = element(i);
+    for (int i = 0; i < 8; ++i) right[byte_mma_b(lane, i).row][byte_mma_b(lane, i).column] = element(16 + i);
+  }
+  for (int i = 0; i < 4; ++i) {
+    const emulator::Place place = emulator::mma_c(self, i);
+    for (int k = 0; k < 32; ++k) d[i] += left[place.row][k] * right[k][place.column];
+  }
 }
 
 #endif

@@ -42,8 +42,17 @@ for model, engine, prompts, request in pickle.loads((folder / "cases").read_byte
             assert all(frames) if os.environ["RANK"] == "0" else not all(frames)
 (folder / f"rank{os.environ['RANK']}").write_bytes(pickle.dumps(results))
 
-# A ring on a library's attention, which must be asked for its log-sum-exp.
+# In int8, a last bit's difference can tip a rounding, so a split is held to the size of one rank's error.
 wan, request = pickle.loads((folder / "ring").read_bytes())
+alone = ditfuse.load(wan, device="cpu", dit_precision="fp32")
+exact = alone.generate("cat", **request).latents
+for split in pickle.loads((folder / "splits").read_bytes()):
+    with ditfuse.load(wan, device="cpu", dit_precision="fp32", **split) as pipeline:
+        for option in ({"quantization": "int8"}, {"attention_precision": "int8"}):
+            errors = [(each.generate("cat", **request, **option).latents - exact).norm() for each in (pipeline, alone)]
+            assert 0.5 < errors[0] / errors[1] < 1.5, (split, option, errors)
+
+# A ring on a library's attention, which must be asked for its log-sum-exp.
 expected = ditfuse.load(wan, device="cpu").generate("cat", **request).latents
 used = libraries.install(pytest.MonkeyPatch(), "sm_80", libraries.EXTRAS)
 ring = {"ring_degree": int(os.environ["WORLD_SIZE"]), "enable_cfg_parallel": False}

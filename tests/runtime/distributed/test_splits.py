@@ -33,6 +33,7 @@ SPLITS = {
         {"enable_cfg_parallel": True, "ring_degree": 2},
     ],
 }
+INT8 = {"quantization": "int8", "attention_precision": "int8"}
 ONE_TOKEN = {"height": 16, "width": 16, "num_inference_steps": 2}
 
 
@@ -77,6 +78,7 @@ def cases_for(world, tiny, tmp_path):
     replicas = {**changed, "num_gpus": world, "dp_size": 3 if world == 3 else 2}
     many = ["a", "a longer one"], {**FAMILIES["z-image"].request, "num_outputs_per_prompt": 2 if world == 3 else 1}
     cases.append((tiny("z-image"), {**replicas, "use_fsdp_inference": True, "quantization": "fp8"}, *many))
+    cases.append((tiny("z-image"), {**replicas, "use_fsdp_inference": True, **INT8}, *many))
     cases.append((tiny("z-image"), replicas, *many))
     cases.append((tiny("z-image"), {**replicas, "dit_layerwise_offload": True}, *many))
     sharded = {"use_fsdp_inference": True, "hsdp_replicate_dim": 2 if world == 4 else 1}
@@ -90,10 +92,11 @@ def test_equal_to_one_rank(tiny, tmp_path, world):
     (tmp_path / "cases").write_bytes(pickle.dumps(cases))
     wan = save_wan(tmp_path / "wan", {**TINY_DIT, "attention_head_dim": 32})
     (tmp_path / "ring").write_bytes(pickle.dumps((wan, guided_request("wan2.1-t2v"))))
+    (tmp_path / "splits").write_bytes(pickle.dumps(SPLITS[world]))
     torchrun(world, Path(__file__).with_name("cases_on_ranks.py"), tmp_path)
     first, *others = (pickle.loads((tmp_path / f"rank{rank}").read_bytes()) for rank in range(world))
     for number, (model, engine, prompts, request) in enumerate(cases):
-        files = {name: path for name, path in engine.items() if name.endswith(("_path", "_quant", "quantization"))}
+        files = {name: path for name, path in engine.items() if name.endswith(("_path", "_quant", *INT8))}
         if (key := repr((model, files, prompts, request))) not in alone:
             alone[key] = ditfuse.load(model, dit_precision="fp32", **files).generate_many(prompts, **request)
         for output, expected in zip(first[number][0], alone[key], strict=True):

@@ -19,7 +19,7 @@ def _hold_bytes_as_floats(blocks: Iterable[nn.Module]) -> None:
     """torch 2.11's FSDP wraps every weight as one that needs a gradient, which bytes cannot. It only copies them."""
     for layer in (layer for block in blocks for layer in block.modules()):
         for name, weight in layer.named_parameters(recurse=False):
-            if weight.dtype == torch.uint8:
+            if weight.dtype == torch.int8:
                 layer.register_parameter(name, nn.Parameter(weight.view(torch.float32), requires_grad=False))
 
 

@@ -128,7 +128,7 @@ class SequenceParallel(TokenSequence):
                 moves = [(dist.isend, held, after), (dist.irecv, arriving, before)]
                 if operations := [dist.P2POp(*move, group) for move in moves if move[1].numel()]:
                     transfers = dist.batch_isend_irecv(operations)
-            part = ops.attention(q, held[0], held[1], return_lse=True)
+            part = ops.attention(q, held[0], held[1], return_lse=True, precision=self.precision)
             result = part if result is None else merge_attention(result, part)
             for transfer in transfers:
                 transfer.wait()
