@@ -1,4 +1,4 @@
-"""8-bit products and attention against the fastest exact ways, in bf16 at Wan 1.3B's widths."""
+"""8-bit products and attention against the fastest exact ways, at Wan 1.3B's widths."""
 
 import copy
 import functools
@@ -15,6 +15,8 @@ from support.checkpoints import WAN_1_3B, randomized
 
 GPU = torch.cuda.is_available()
 BF16 = torch.bfloat16
+# Without bf16 instructions, diffusers is five times slower in bf16 than in fp32, which would flatter us.
+PRECISION, DTYPE = ("bf16", BF16) if GPU or _linear.multiplies_natively(BF16) else ("fp32", torch.float32)
 TOKENS = 32760 if GPU else 4680
 
 
@@ -51,20 +53,21 @@ def test_attention(device, race, tokens, heads, dtype):
 
 def test_guided_steps_of_wan(device, race, report, tmp_path):
     sizes = (30, 480, 832, 81) if GPU else (2, 480, 832, 9)
-    exact = contests.wan(tmp_path, device, "bf16", *sizes)
-    ours = contests.wan(tmp_path, device, "bf16", *sizes, quantization="int8", attention_precision="int8")["ours"]
+    exact = contests.wan(tmp_path, device, PRECISION, *sizes)
+    ours = contests.wan(tmp_path, device, PRECISION, *sizes, quantization="int8", attention_precision="int8")["ours"]
     result, ratios = race(ours, {"exact": exact["ours"], "diffusers": exact["eager"]}, 3, 1)
-    report(f"relative error {error(result, exact['ours']()):.3f}")
-    assert error(result, exact["ours"]()) < 0.1
+    distance = error(result, exact["ours"]())
+    report(f"relative error {distance:.3f}")
+    assert distance < 0.1
     assert ratios["exact"] >= 1.3 and ratios["diffusers"] >= 2
 
 
 @torch.no_grad()
 def test_a_diffusers_model_after_patch_and_quantize(device, race):
     model = randomized(diffusers.WanTransformer3DModel(**{**WAN_1_3B, "num_layers": 30 if GPU else 2}))
-    model = torch.nn.Module.to(model, device, BF16)
+    model = torch.nn.Module.to(model, device, DTYPE)
     latents, text = (
-        torch.randn(shape, device=device).to(BF16) for shape in ((1, 16, TOKENS // 1560, 60, 104), (1, 512, 4096))
+        torch.randn(shape, device=device).to(DTYPE) for shape in ((1, 16, TOKENS // 1560, 60, 104), (1, 512, 4096))
     )
     patched, both = copy.deepcopy(model), copy.deepcopy(model)
     ditfuse.patch(patched)

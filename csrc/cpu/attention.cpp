@@ -13,6 +13,7 @@ namespace {
 
 // The sums of one product: kRows rows of up to kStripe queries. They fill half to three quarters of the registers.
 constexpr int kRows = 4, kStripe = kStripeVectors * kLanes;
+constexpr int kAhead = 8;  // rows, when prefetching
 static_assert(kStripe <= kWidestStripe && kTaskQueries % kLanes == 0 && kTileKeys % kRows == 0);
 
 template <class T>

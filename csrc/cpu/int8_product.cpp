@@ -48,7 +48,7 @@ class Product {
       for (int64_t i = 0; i < panels; ++i) pack(first + i * kResults, panels_ + i * panel_words_);
       for (int64_t token = task_.first_token; token < task_.end_token; token += kBlockTokens) {
         const int64_t tokens = least(kBlockTokens, task_.end_token - token);
-        sum_block(token, tokens, panels);
+        sum_block(token, tokens, first, panels);
         for (int64_t row = 0; row < tokens; ++row) write_row(token + row, row, first, panels);
       }
     }
@@ -83,21 +83,32 @@ class Product {
   }
 
   // The last strip is filled up with repeats of the last token.
-  void sum_block(int64_t first, int64_t tokens, int64_t panels) const {
+  void sum_block(int64_t first, int64_t tokens, int64_t column, int64_t panels) const {
     const int64_t rows = rounded_up(tokens, kStripRows);
-    const int8_t* x[kBlockTokens];
-    for (int64_t row = 0; row < rows; ++row) x[row] = token_row<int8_t>(args_.x, first + least(row, tokens - 1));
+    const int8_t *x[kBlockTokens], *next_x[kBlockTokens];
+    const T* out[kBlockTokens];
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t token = first + least(row, tokens - 1);
+      x[row] = token_row<int8_t>(args_.x, token);
+      next_x[row] = token_row<int8_t>(args_.x, least(token + kBlockTokens, task_.end_token - 1));
+      out[row] = token_row<T>(args_.out, token) + column;
+    }
     for (int64_t i = 0; i < panels; ++i) memset(sums_at(i, 0), 0, rows * kPanel * sizeof(float));
     for (int64_t word = 0; word < words_; word += kStretch) {
       const int64_t start = word * kIntegersPerWord, count = least(kStretch * kIntegersPerWord, depth_ - start);
-      for (int64_t row = 0; row < rows; ++row) {
-        for (int64_t at = 0; at < count; at += 64) Full{at}.prefetch(x[least(row + kAhead, rows - 1)] + start);
-        as_words<true>(x[row] + start, count, block_ + row * kBlockPitch);
-      }
+      const bool is_last = start + count == depth_;
+      for (int64_t row = 0; row < rows; ++row) as_words<true>(x[row] + start, count, block_ + row * kBlockPitch);
       for (int64_t i = 0; i < panels; ++i) {
         const float* panel = panels_ + i * panel_words_ + word * kPanel;
-        for (int64_t row = 0; row < rows; row += kStripRows) {
-          add_strip(block_ + row * kBlockPitch, panel, words_for(count), sums_at(i, row));
+        for (int64_t strip = 0; strip < rows; strip += kStripRows) {
+          // Rows lie too far apart for the processor's own prefetcher, so each panel asks for its share of what is
+          // next.
+          for (int64_t row = strip; row < strip + kStripRows; ++row) {
+            const int8_t* next = is_last ? next_x[row] : x[row] + start + count;
+            for (int64_t at = 64 * i; at < kStretch * kIntegersPerWord; at += 64 * panels) Full{at}.prefetch(next);
+            for (int at = 0; is_last && at < kResults; at += 64 / sizeof(T)) Full{i * kResults + at}.prefetch(out[row]);
+          }
+          add_strip(block_ + strip * kBlockPitch, panel, words_for(count), sums_at(i, strip));
         }
       }
     }

@@ -32,8 +32,6 @@ inline Vec add_product(Vec left, Vec right, Vec sum) {
   }
 }
 
-constexpr int kAhead = 8;  // rows, when prefetching
-
 // Calls finish(row, vector, sum over i of left[row * row_step + i * step] * right[i][vector]).
 // It stays out of line, where nothing else competes for its registers.
 template <Word kWord, int kRows, int N, class Finish>

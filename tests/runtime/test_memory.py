@@ -66,12 +66,20 @@ def test_each_stages_estimate_is_a_little_above_its_counted_peak(released, name,
         ("wan-1.3b", {"sparse_attention": "topk", "dense_steps": 0}),
         ("wan-14b", {"sparse_attention": "tile", "dense_steps": 0}),
         ("wan-1.3b", {"num_frames": 1}),
+        ("wan-1.3b", {"attention_precision": "int8"}),
         ("wan-1.3b", {"width": 1920, "height": 1088}),
         ("flux.1-dev", {"width": 2048, "height": 2048}),
     ],
 )
 def test_other_requests_estimates(released, name, options):
     assert_estimates_hold(released(name, **options), frozenset())
+
+
+@pytest.mark.parametrize("name", ["wan-1.3b", "wan-14b", "qwen-image", "z-image", "flux.1-dev", "flux.2-dev"])
+def test_in_int8_a_dit_has_little_over_half_its_bytes(released, name):
+    dit = dit_of(released(name).pipeline)
+    exact, rounded = (sizes.rest + sum(sizes.blocks) for sizes in map(dit.sizes, (None, "int8")))
+    assert 0.5 < rounded / exact <= 0.55
 
 
 @pytest.mark.slow

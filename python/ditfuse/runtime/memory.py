@@ -77,6 +77,7 @@ def activation_bytes(
     is_split = tokens < family.token_count(options)
     stream = tokens * family.dit.model.width * family.dit.dtype.itemsize
     copies = 3 * bool(options.sparse_attention) + 6 * bool(options.step_cache) + 6 * is_split
+    copies += bool(options.attention_precision)  # Its other copies fit where the feed-forward layer's rows will be.
     copies += 3 * bool(options.quantization or options.attention_precision or family.dit.has_int8_file)
     stages["dit"] = family.dit_bytes(options, tokens, 2 if guided and degrees.cfg == 1 else 1)
     stages["dit"] += copies * stream + 16 * latents + 1024 * tokens  # A scheduler's history, and RoPE tables.
