@@ -148,8 +148,8 @@ ops.rope(torch.ones(1, 1, 1, 40), torch.ones(1, 20), torch.ones(1, 20), backend=
     assert "heap-buffer-overflow" in report and "qk_norm_rope.cu" in report
 
 
-# mma.sync's fragments, wgmma's, and for each of two ways: 8 descriptors, and each element's place twice.
-COMPARED = 1024 + 128 * (8 + 64 + 32) + 2 * (8 + 2 * 128 * 128)
+# mma.sync's fragments in 16 bits and 8, wgmma's, and for each of two ways: 8 descriptors, and each place twice.
+COMPARED = 1024 + 1536 + 128 * (8 + 64 + 32) + 2 * (8 + 2 * 128 * 128)
 
 
 @pytest.mark.slow
