@@ -50,7 +50,9 @@ def test_kernels_compile_cleanly(version, arch):
         assert kernel["shared"] <= shared * 1024, case
         assert kernel["variants"] == 1, f"{case}: a new length compiled a new kernel"
         assert kernel["grid_axes"] == 1, case
-        assert "unaligned" in case or uses(case, wide_load), case
+        # A product's tiles go straight to shared memory, by a copy that exists only for 16 bytes.
+        loads = ("cp.async.cg",) if "int8 product" in case and arch.startswith("sm_") else wide_load
+        assert "unaligned" in case or uses(case, loads), case
         if "to fp8" in case:
             in_hardware = arch in ("sm_89", "sm_90", "sm_100", "sm_120")
             assert uses(case, "cvt.rn.satfinite.e4m3x2.f32") == in_hardware, case
