@@ -80,18 +80,22 @@ class CMakeBuild(build_ext):
         if obstacle:
             say("On the CPU, the fused ops will run in plain PyTorch, several times slower.")
             return dict.fromkeys(("cpu", "gpu"), f"not built ({obstacle})")
+        gpu = self.build_for_gpu(folder)  # First, since it is the likelier to fail.
         if not self.compile(folder / "cpu", "_cpu"):
             raise SystemExit(f"ditfuse: the C++ kernels did not compile. {SKIP_SWITCH}=1 installs without them.")
-        cpu, plan = (folder / "cpu/cpu_summary.txt").read_text(), gpu_toolkit.choose()
+        return {"cpu": (folder / "cpu/cpu_summary.txt").read_text(), "gpu": gpu}
+
+    def build_for_gpu(self, folder: Path) -> str:
+        plan = gpu_toolkit.choose()
         if isinstance(plan, str):
             say("On a GPU, the Triton kernels will run.")
-            return {"cpu": cpu, "gpu": f"not built ({plan})"}
+            return f"not built ({plan})"
         say(f"building {plan}")
         if not (configure(folder / "gpu", *gpu_options(plan, folder)) and self.compile(folder / "gpu", "_gpu")):
             raise SystemExit(
                 f"ditfuse: {plan} did not compile. {gpu_toolkit.SWITCH}=none installs with Triton instead."
             )
-        return {"cpu": cpu, "gpu": f"built as {plan}"}
+        return f"built as {plan}"
 
     def compile(self, folder: Path, module: str) -> bool:
         if subprocess.run(["cmake", "--build", folder, "--target", module]).returncode:

@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-24.04
     # Debian 12, because the compilers for the GPU checks come from its packages.
     container: python:3.11-bookworm
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

@@ -18,8 +18,9 @@ DITFUSE_DEVICE float partner(const Floats<kWide>& x, int i, int distance) {
 // Every lane must call it.
 DITFUSE_DEVICE void rotate(Floats<kWide>& x, int group) {
 #pragma unroll
-  for (int step = 1; step < 256; step *= 4) {
-    if (step >= group) break;
+  for (int power = 0; power < 4; ++power) {
+    const int step = 1 << 2 * power;
+    if (step >= group) continue;  // With a break, Clang would not unroll the loop, and x would leave the registers.
     Floats<kWide> difference, sum;
 #pragma unroll
     for (int i = 0; i < kWide; ++i) {
@@ -49,8 +50,12 @@ template <DType kOut>
 DITFUSE_DEVICE uint2 as_bytes(const Floats<kWide>& floats, float factor) {
   const auto word = [&](const float* v) {
     if constexpr (kOut == DType::i8) {
-      const auto byte = [&](int i) { return (bit_cast<uint32_t>(v[i] * factor + kRoundingMagic) & 0xff) << 8 * i; };
-      return byte(0) | byte(1) | byte(2) | byte(3);
+      // With 128 added, no byte borrows from the next, so they can be shifted and added in one instruction each.
+      // The magic's own bits come to 0x8b40 << 16 in that sum, which the third takes away.
+      const auto byte = [&](int i) {
+        return bit_cast<uint32_t>(v[i] * factor + (kRoundingMagic + 128 - 0x8b40 * (i == 2))) << 8 * i;
+      };
+      return (byte(0) + byte(1) + byte(2) + byte(3)) ^ 0x80808080;
     } else {
       return pack_fp8(v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor);
     }
