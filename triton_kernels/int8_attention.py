@@ -12,5 +12,5 @@ refusal = attention.refusal
 
 def prepare(q_scales: Tensor, k_scales: Tensor, v_scales: Tensor | None, *others: Any) -> Launch:
     *exact, _rounds_values, variant = others
-    arguments = [*exact, variant, (q_scales, k_scales, v_scales)]
+    arguments: list[Any] = [*exact, variant, (q_scales, k_scales, v_scales)]
     return attention.prepare(*arguments)
