@@ -151,7 +151,7 @@ def _hunyuan(s: Sample) -> Arguments:
 
 def _hunyuan15(s: Sample) -> Arguments:
     glyphs = {"encoder_hidden_states_2": s.tokens(s.length + 2, 36), "encoder_attention_mask_2": s.mask(s.length + 2)}
-    return s.masked_call(s.video(1), **glyphs, image_embeds=s.vision())
+    return s.masked_call(s.video(1), image_embeds=s.vision()) | glyphs
 
 
 def _framepack(s: Sample) -> Arguments:
