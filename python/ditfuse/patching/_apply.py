@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import ops
 from ..errors import DitfuseWarning, InputError
-from . import _attention, _flux, _flux2, _norms, _qwen_image, _wan, _wan_original, _z_image
+from . import _attention, _flux, _flux2, _norms, _qwen_image, _vae, _wan, _wan_original, _z_image
 from ._forward import FusedForward, fused_forward
 from ._recipe import Recipe, forward_owners, submodule
 from ._report import Entry, Report
@@ -78,7 +78,7 @@ class _Patcher:
             return
         if recipes := _block_recipes(module):
             self._fuse(path, module, recipes, sys.modules.get(forward_owners(module)[-1].__module__))
-        elif recipes := _norms.recipes_for(module):
+        elif recipes := _norms.recipes_for(module) or _vae.recipes_for(module):
             self._fuse(path, module, recipes, None)
         elif kind.endswith("Block") or ("norm" in kind.lower() and not module._modules):
             self.skipped.append(Entry(path, kind, "not recognised"))

@@ -83,6 +83,8 @@ class Recipe:
     overrides: bool = False
     # Whether the input may have other axes than [B, S, C].
     any_axes: bool = False
+    # Makes the trial's twin, where the usual one would be too large.
+    twin: Callable[[Any, Draw], nn.Module] | None = None
 
 
 def forward_owners(module: nn.Module) -> list[type]:

@@ -114,7 +114,7 @@ def _compare(module: nn.Module, recipe: Recipe, processor: type | None, draw: Dr
         name: _Probe(module.get_submodule(name), any(option.joint for option in options))
         for name, options in recipe.parts.items()
     }
-    twin: Any = _twin(module, draw, probes)
+    twin: Any = recipe.twin(module, draw) if recipe.twin else _twin(module, draw, probes)
     if processor is not None:
         twin.processor = processor()
         twin.processor._attention_backend = "native"

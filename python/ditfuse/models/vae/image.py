@@ -64,11 +64,15 @@ class Flux2VAE(ImageVAE):
 
 def decode(vae: ImageVAE, latents: Tensor) -> Tensor:
     """The pixels [3, 1, H, W] of latents [1, C, H, W]."""
-    decoder = vae.decoder
     z = latents if vae.post_quant_conv is None else vae.post_quant_conv(latents)
     if vae.config.act_fn != "silu" or set(vae.config.up_block_types) != {"UpDecoderBlock2D"}:
-        return decoder(z).transpose(0, 1)
-    x = _residual(decoder.mid_block.resnets[0], _convolved(decoder.conv_in, z.movedim(1, -1).contiguous()))
+        return vae.decoder(z).transpose(0, 1)
+    return run_decoder(vae.decoder, z.movedim(1, -1)).movedim(-1, 0)
+
+
+def run_decoder(decoder: Any, x: Tensor) -> Tensor:
+    """What diffusers' decoder gives for one picture. Both are [1, H, W, C]."""
+    x = _residual(decoder.mid_block.resnets[0], _convolved(decoder.conv_in, x.contiguous()))
     for attention, block in zip(decoder.mid_block.attentions, decoder.mid_block.resnets[1:], strict=True):
         x = _residual(block, x if attention is None else _attention(attention, x))
     for stage in decoder.up_blocks:
@@ -76,7 +80,7 @@ def decode(vae: ImageVAE, latents: Tensor) -> Tensor:
             x = _residual(block, x)
         for upsampler in stage.upsamplers or ():
             x = upsampled(upsampler.conv, x).contiguous()
-    return _convolved(decoder.conv_out, _normed(decoder.conv_norm_out, x, x)).movedim(-1, 0)
+    return _convolved(decoder.conv_out, _normed(decoder.conv_norm_out, x, x))
 
 
 def _convolved(conv: Any, x: Tensor) -> Tensor:

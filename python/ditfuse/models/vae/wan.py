@@ -70,9 +70,13 @@ class WanVAE(VAE):
 
 def decode_frame(vae: WanVAE, latent: Tensor, history: History) -> Tensor:
     """The pixels [3, T, H, W] of the next latent frame, [C, H, W]. An empty history starts a video."""
-    decoder = vae.decoder
+    x = run_decoder(vae.decoder, pointwise(vae.post_quant_conv, latent.permute(1, 2, 0)[None]), history)
+    return x.unflatten(3, (-1, vae.patch, vae.patch)).permute(3, 0, 1, 5, 2, 4).flatten(4).flatten(2, 3)
+
+
+def run_decoder(decoder: Any, x: Tensor, history: History) -> Tensor:
+    """What diffusers' decoder gives for the next frames of one video. Both are [T, H, W, C]."""
     first = not history
-    x = pointwise(vae.post_quant_conv, latent.permute(1, 2, 0)[None])
     x = _causal(decoder.conv_in, x, history)
     x = _residual(decoder.mid_block.resnets[0], x, history)
     for attention, block in zip(decoder.mid_block.attentions, decoder.mid_block.resnets[1:], strict=True):
@@ -85,8 +89,7 @@ def decode_frame(vae: WanVAE, latent: Tensor, history: History) -> Tensor:
             x = _upsampled(upsampler, x, history, first)
         if entering is not None:
             x += stage.avg_shortcut(entering.permute(3, 0, 1, 2)[None], first_chunk=first)[0].permute(1, 2, 3, 0)
-    x = _causal(decoder.conv_out, x, history, decoder.norm_out)
-    return x.unflatten(3, (-1, vae.patch, vae.patch)).permute(3, 0, 1, 5, 2, 4).flatten(4).flatten(2, 3)
+    return _causal(decoder.conv_out, x, history, decoder.norm_out)
 
 
 def _normed(norm: Any, x: Tensor, out: Tensor, silu: bool = True) -> Tensor:
