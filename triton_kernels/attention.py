@@ -175,9 +175,11 @@ def attention_kernel(
             k_scales, key_bias, start, keys, last_key, scale, False, CAUSAL, WIDTH, BLOCK, TILE_KEYS, K_UNIT, V_UNIT,
         )  # fmt: skip
 
-    total = tl.where(total == 0, 1.0, total)  # A query with no keys: its result is 0, and its top still -inf.
     if v_scales is not None:
         result *= tl.load(v_scales + batch * v_scales_batch + kv_head * v_scales_head + columns) * (1 / WEIGHT_GAIN)
+    # A query with no keys: its top is still -inf. Its weights were 0, but 0 times an infinite value is NaN.
+    result = tl.where(total[:, None] == 0, 0.0, result)
+    total = tl.where(total == 0, 1.0, total)
     out += (batch * out_batch + head * out_head + rows[:, None].to(tl.int64) * out_token) * UNIT + columns
     tl.store(out, (result / total[:, None]).to(out.dtype.element_ty), inside)
     if lse is not None:

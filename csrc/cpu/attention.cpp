@@ -252,8 +252,9 @@ class Attention {
     for (int64_t query = 0; query < task_.count; ++query) {
       const int64_t lane = query % kStripe, lanes = lanes_from(query - lane);
       const float* column = results_ + (query - lane) * pitch_ + lane;
-      for (int64_t channel = 0; channel < width_; ++channel) row[channel] = column[channel * lanes];
-      const Vec total = splat(total_[query] == 0 ? 1 : total_[query]);
+      const bool keyless = total_[query] == 0;  // Its weights were 0, but 0 times an infinite value is NaN.
+      for (int64_t channel = 0; channel < width_; ++channel) row[channel] = keyless ? 0 : column[channel * lanes];
+      const Vec total = splat(keyless ? 1 : total_[query]);
       T* out = query_row<T>(args_.out, query);
       prefetch(query_row<T>(args_.out, query + kAhead));
       for_columns(width_, [=](auto columns) { columns.write(out, columns.read(row) / total); });

@@ -170,11 +170,11 @@ DITFUSE_DEVICE void attend(const Int8AttentionArgs& args) {
     }
   }
 
-  softmax.finish(result, args, task, wave_row);
   if constexpr (S::kFp8) {
     const float* scales = row_of<float>(args.v_scales, task.batch, task.kv_head) + lane_column();
     for_each(result, [&](float& value, int, int column) { value *= scales[column] * (1 / kWeightGain); });
   }
+  softmax.finish(result, args, task, wave_row);
 #pragma unroll
   for (int e = 0; e < kPerLane; e += 2) {
     const int query = task.first + wave_row + slot_row(row_slot(e));

@@ -126,7 +126,8 @@ struct Softmax {
         row_of<float>(args.lse, task.batch, task.head)[query] = top[slot] * (kBias ? 1 : args.scale) + logf(sum);
       }
     }
-    rescale(result);
+    // A query with no keys had weights of 0, but 0 times an infinite value is NaN.
+    for_each(result, [&](float& value, int slot, int) { value = decay[slot] == 0 ? 0 : value * decay[slot]; });
   }
 };
 

@@ -6,6 +6,7 @@ Importing this is instant: torch and the rest load when a name below is first us
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _requirements
 from ._version import __version__
 from .errors import BackendError, DecodingError, DitfuseWarning, InputError, RunError
 
@@ -47,5 +48,7 @@ def __getattr__(name: str) -> Any:
     if name in ("nn", "ops"):
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
+        if _HOMES[name] != ".patching":
+            _requirements.require(f"ditfuse.{name}", _requirements.RUNNER)
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,10 @@ class FaultyBackendError(BackendError):
     """It would take the call, but on a small input it was wrong or could not be launched."""
 
 
+class MissingPackageError(InputError, ImportError):
+    """What was asked for needs a package that is not installed."""
+
+
 class RunError(RuntimeError):
     """A valid request failed while running. The command line exits with 1."""
 

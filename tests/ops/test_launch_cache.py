@@ -117,7 +117,7 @@ def test_the_profiler_sees_a_planned_op():
 
 
 def test_a_torch_whose_guards_have_changed_only_loses_the_cache(checked, monkeypatch):
-    monkeypatch.setattr(_launch_cache, "_guard", lambda tensor: lambda other: True)
+    monkeypatch.setattr(_launch_cache, "layout_guard", lambda tensor: lambda other: True)
     monkeypatch.setattr(_launch_cache, "_guards_work", _launch_cache._guards_work.__wrapped__)
     for dtype in (torch.float32, torch.float16):
         checks.norm_modulate(None, random(1, 2, 8, dtype=dtype))

@@ -5,16 +5,20 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .._requirements import KERNELS, RUNNER, SERVER, require
 from ..errors import InputError, RunError, notes_to, routing_notes
 from ..options import parse_options
 from .arguments import BenchOptions, TuneOptions, parse_command, read_job, read_service
 from .stderr import tolerant_stderr
+
+_PACKAGES = {"generate": RUNNER, "serve": (*RUNNER, *SERVER)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.redirect_stderr(tolerant_stderr()), routing_notes(), notes_to(_show_note):
         try:
             command, given = parse_command(sys.argv[1:] if argv is None else argv)
+            require(f"ditfuse {command}", _PACKAGES.get(command, KERNELS))
             if command == "doctor":
                 from .doctor import doctor
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib.util
 import logging
 import signal
 import sys
@@ -11,15 +10,12 @@ from ..errors import InputError
 from ..serve.listening import listen, url
 from .arguments import Service
 
-_EXTRA = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 log = logging.getLogger("ditfuse.serve")
 
 
 def serve(service: Service) -> None:
     """Whatever can be refused is refused before torch is imported."""
     options = service.options
-    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
-        raise InputError(f"the server needs {', '.join(missing)}; install ditfuse with its extra, as 'ditfuse[serve]'")
     if options.lora_dir and not options.lora_dir.is_dir():
         raise InputError(f"--lora-dir {options.lora_dir} is not a folder")
     listen(options).close()  # While the model loads, clients are turned away instead of being kept waiting.

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from .._requirements import require
 from ..errors import InputError
+from ..ops._layout import check_storages
 from ._norms import LayerNorm, RMSNorm
 
 
@@ -18,6 +20,7 @@ def _check_norm_type(norm_type: str, *known: str) -> None:
 def _tables(linear: nn.Module, conditioning: Tensor | None, count: int, name: str) -> tuple[Tensor, ...]:
     if conditioning is None:
         raise InputError(f"this layer needs its conditioning: pass {name}=")
+    check_storages(**{name: conditioning})
     return linear(silu(conditioning)).chunk(count, -1)
 
 
@@ -55,6 +58,7 @@ class AdaLayerNormZero(nn.Module):
         _check_norm_type(norm_type, "layer_norm", "fp32_layer_norm")
         self.emb = None
         if num_embeddings is not None:
+            require("AdaLayerNormZero with num_embeddings", ["diffusers"])
             from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings
 
             self.emb = CombinedTimestepLabelEmbeddings(num_embeddings, embedding_dim)
@@ -93,6 +97,7 @@ class AdaLayerNormSingle(nn.Module):
     """PixArt's one set of six tables for all blocks, and the embedded timestep. `LayerNorm` applies the tables."""
 
     def __init__(self, embedding_dim: int, use_additional_conditions: bool = False) -> None:
+        require("AdaLayerNormSingle", ["diffusers"])
         from diffusers.models.embeddings import PixArtAlphaCombinedTimestepSizeEmbeddings
 
         super().__init__()
@@ -132,4 +137,5 @@ class AdaLayerNormContinuous(nn.Module):
         self.norm = RMSNorm(*options) if norm_type == "rms_norm" else LayerNorm(*options, bias)
 
     def forward(self, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+        check_storages(conditioning_embedding=conditioning_embedding)
         return self.norm(x, *self.linear(silu(conditioning_embedding).to(x.dtype)).chunk(2, -1))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..errors import InputError
+from ..ops._layout import check_storages
 from ._norms import LayerNorm, RMSNorm
 from .functional import scaled_dot_product_attention
 
@@ -120,6 +121,7 @@ class Attention(nn.Module):
         The mask is bool or additive: [B, S_kv], [B, S|1, S_kv] or [B, H|1, S|1, S_kv]. `rotation` is (cos, sin) from
         `RotaryEmbedding`.
         """
+        check_storages(hidden_states=hidden_states, encoder_hidden_states=encoder_hidden_states, mask=attention_mask)
         x = hidden_states
         text = encoder_hidden_states
         mask = attention_mask

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..errors import InputError
+from ..ops._layout import check_storages
 from ._norms import RMSNorm
 
 
@@ -28,6 +29,7 @@ class RotaryEmbedding(nn.Module):
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """fp32 [..., sum(axes_dim) / 2], for positions [...], or [..., axes] if `axes_dim` is a sequence."""
+        check_storages(positions=positions)
         if self.has_axes and positions.shape[-1:] != (len(self.axes_dim),):
             raise InputError(f"positions has shape {list(positions.shape)}; it must end in {len(self.axes_dim)} axes")
         # Far positions lose their angle in fp32. Apple's GPUs have no float64.

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import OutPair, needs_gradient, split_out
+from ._arguments import OutPair, split_out
 from ._attention import ATTENTION
 from ._backends import ATTENTION_BACKENDS, check_name
+from ._dispatch import needs_reference
 from ._int8_attention import INT8_ATTENTION, int8_attention
+from ._layout import check_storages
+from ._masked_attention import with_mask
 from ._masks import AttentionCall
 
 ATTENTION_PRECISIONS = ("int8", "int8-qk")
@@ -26,6 +29,7 @@ def attention(
     key_bias: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_size: int = 128,
+    mask: Tensor | None = None,
     return_lse: bool = False,
     precision: str | None = None,
     backend: str | None = None,
@@ -38,6 +42,9 @@ def attention(
     key_bias is [B|1, S_kv]. block_mask is bool [B|1, H|1, ceil(S / n), ceil(S_kv / n)] for n = block_size; True
     attends. With `return_lse` the result is (output, fp32 log-sum-exp [B, H, S]). A query with no keys gives zeros
     and -inf.
+
+    `mask` is bool or additive, and broadcasts to [B, H, S, S_kv]. One of keys alone is taken as a key_bias. Any other
+    runs on torch's SDPA, and cannot go with block_mask or precision.
 
     With `spare`, `out` is only memory on offer, such as q's: a library's result is returned as it is, not copied there.
 
@@ -54,17 +61,23 @@ def attention(
     # AttentionOp.checked fills in a scale of None.
     options: tuple[Any, bool, int, bool] = scale, causal, block_size, return_lse
     call = AttentionCall(q, k, v, kv_lens, key_bias, block_mask, *outs, *options)
-    results = ATTENTION(call, backend, spare) if precision is None else _rounded(call, precision, backend)
+    op = ATTENTION
+    if mask is not None:
+        op, call = with_mask(call, mask)
+        if precision is not None and op is not ATTENTION:
+            raise InputError(f"precision={precision!r} cannot go with a mask that differs between heads or queries")
+    results = op(call, backend, spare) if precision is None else _rounded(call, precision, backend)
     return (results[0], results[1]) if return_lse else results[0]
 
 
 def _rounded(call: AttentionCall, precision: str, backend: str | None) -> list[Tensor]:
     if precision not in ATTENTION_PRECISIONS:
         raise InputError(f"precision is {precision!r}; it must be None or one of {', '.join(ATTENTION_PRECISIONS)}")
+    check_storages(**call._asdict())
     call, _ = ATTENTION.checked(call)
     if call.q.dtype == torch.float64:
         raise InputError(f"precision={precision!r} is for fp32, fp16 and bf16, and q is float64")
-    if needs_gradient(*call[:5]) or not call.q.numel() or not call.k.numel():
+    if needs_reference(*call[:5]) or not call.q.numel() or not call.k.numel():
         check_name(backend or "auto", (*ATTENTION_BACKENDS, *INT8_ATTENTION.backends))
-        return ATTENTION(call, "torch")
+        return ATTENTION(call, backend if backend in ATTENTION_BACKENDS else None)
     return int8_attention(call, precision == "int8", backend)

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ._arguments import INDEX_DTYPES, check_input, check_keys, check_tensor, shape_error, upcast
+from . import _plain_attention
+from ._arguments import INDEX_DTYPES, check_input, check_keys, check_tensor, shape_error
 from ._backends import ATTENTION_BACKENDS
 from ._dispatch import Op, Results
 from ._gpu import gpu_backends
 from ._libraries import LIBRARIES
-from ._masks import AttentionCall, logit_bias, query_slices, valid_keys_values
+from ._masks import AttentionCall
 from ._native import cpu_backend, cpu_module, instruction_set
+from ._private import is_transformed
 from ._self_check import RandomInputs
 from ._torch_attention import TORCH_BACKENDS
 from ._triton import triton_backends
@@ -28,15 +30,6 @@ def _check_block_mask(mask: Tensor, size: int, q: Tensor, keys: int) -> None:
     columns = (keys + size - 1) // size
     if mask.shape[2:] != (rows, columns) or mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads):
         raise shape_error("block_mask", mask, f"[{batch} or 1, {heads} or 1, {rows}, {columns}] for blocks of {size}")
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    logits = q @ k.mT * scale
-    logits = logits if bias is None else logits + bias
-    # Rows with no keys are computed from stand-in logits and then blanked, which keeps NaN out of gradients too.
-    empty = (logits == -math.inf).all(-1, keepdim=True)
-    logits = logits.masked_fill(empty, 0)
-    return (logits.softmax(-1) @ v).masked_fill(empty, 0), logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
 
 
 class AttentionOp(Op):
@@ -77,17 +70,14 @@ class AttentionOp(Op):
         return call, ((q.shape, q.dtype), lse)
 
     def reference(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        batch, queries, heads, _ = call.q.shape
-        keys, kv_heads = call.k.shape[1:3]
-        q = upcast(call.q).transpose(1, 2)
-        k, v = (upcast(t).transpose(1, 2).repeat_interleave(heads // kv_heads, 1) for t in valid_keys_values(call))
-        with torch.autocast(q.device.type, enabled=False):
-            parts = [
-                _attend(q[:, :, rows], k, v, call.scale, logit_bias(call, rows, q.dtype))
-                for rows in query_slices(queries, batch * heads * keys)
-            ]
-        out = torch.cat([part.transpose(1, 2) for part, _ in parts], 1).to(call.q.dtype).contiguous()
-        return out, torch.cat([lse for _, lse in parts], 2) if call.return_lse else None
+        return _plain_attention.reference(call)
+
+    def differentiable(self, call: AttentionCall, backend: str | None) -> tuple[Tensor, Tensor | None]:
+        if is_transformed(*call):  # SDPA has no forward mode, and torch.func allows no recomputation.
+            return self.reference(call)
+        # The compiler cannot read the scope.
+        named = backend or ("auto" if torch.compiler.is_compiling() else self.scoped_backend())
+        return _plain_attention.differentiable(call, fused=named != "torch")
 
     def check_values(self, call: AttentionCall) -> None:
         if call.kv_lens is not None and not all(0 <= n <= call.k.shape[1] for n in call.kv_lens.tolist()):

@@ -1,4 +1,7 @@
-"""The sdpa backend on the CPU: PyTorch's flash kernel, with every mask."""
+"""The sdpa backend on the CPU: PyTorch's flash kernel, with every mask.
+
+It is called by name because the public function has no log-sum-exp, and may choose to build every score.
+"""
 
 import math
 
@@ -6,12 +9,10 @@ import torch
 from torch import Tensor
 
 from ._linear import multiplies_natively
-from ._masks import AttentionCall, logit_bias, query_slices
+from ._masks import AttentionCall, logit_bias, mask_per_query, query_slices
+from ._private import cpu_attention
 
 WIDENED_AT_ONCE = 2**20
-
-# Called by name because the public function has no log-sum-exp, and may choose to build every score.
-_flash = torch._scaled_dot_product_flash_attention_for_cpu
 
 
 def run_cpu_sdpa(call: AttentionCall) -> None:
@@ -21,7 +22,7 @@ def run_cpu_sdpa(call: AttentionCall) -> None:
         q = call.q.transpose(1, 2)
         k = call.k.transpose(1, 2)
         v = call.v.transpose(1, 2)
-        call.out.copy_(_flash(q, k, v, scale=call.scale)[0].transpose(1, 2))
+        call.out.copy_(cpu_attention()(q, k, v, scale=call.scale)[0].transpose(1, 2))
         return
     if call.kv_lens is None:
         _by_heads(call, call.out, call.lse)
@@ -57,9 +58,7 @@ def _by_heads(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
 
 
 def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
-    batch, queries, heads, _ = call.q.shape
-    keys = call.k.shape[1]
-    if keys == 0:
+    if call.k.shape[1] == 0:
         out.zero_()
         if lse is not None:
             lse.fill_(-math.inf)
@@ -70,10 +69,9 @@ def _cpu_flash(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         k = k.float()
         v = v.float()
     # A mask that differs from query to query is built a slice at a time.
-    mask_per_query = batch * keys * (heads if call.block_mask is not None else call.causal)
-    for rows in query_slices(queries, mask_per_query):
+    for rows in query_slices(call.q.shape[1], mask_per_query(call)):
         bias = logit_bias(call, rows, torch.promote_types(q.dtype, torch.float32))
-        part, part_lse = _flash(q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
+        part, part_lse = cpu_attention()(q[:, :, rows], k, v, attn_mask=bias, scale=call.scale)
         if bias is not None:
             empty = bias.amax(-1) == -math.inf
             part = part.masked_fill_(empty[..., None], 0)

@@ -48,8 +48,8 @@ def dequantize(
     values, size = PACKINGS[packing]
     if raw.ndim != 2 or raw.shape[1] % size:
         raise shape_error("raw", raw, f"[rows, bytes], in whole blocks of {size} bytes")
-    out = _buffers.empty((len(raw), raw.shape[1] // size * values), dtype, raw.device) if out is None else out
-    return DEQUANTIZE(DequantizeCall(raw, scales, out, _NAMES.index(packing)), backend)[0]
+    memory = _buffers.empty((len(raw), raw.shape[1] // size * values), dtype, raw.device) if out is None else out
+    return DEQUANTIZE(DequantizeCall(raw, scales, memory, _NAMES.index(packing)), backend, spare=out is None)[0]
 
 
 class DequantizeCall(NamedTuple):
@@ -132,6 +132,13 @@ class DequantizeOp(Op):
             values = _values_of(call.raw[rows].contiguous(), _NAMES[call.packing]).reshape(out[rows].shape)
             out[rows] = values if call.scales is None else values * call.scales.expand(len(out), 1)[rows]
         return (out,)
+
+    def differentiable(self, call: DequantizeCall, backend: str | None) -> tuple[Tensor]:
+        """All at once, since vmap cannot fill a tensor that it has not batched."""
+        if not call.out.numel():
+            return self.reference(call)
+        values = _values_of(call.raw.contiguous(), _NAMES[call.packing]).reshape(call.out.shape)
+        return ((values if call.scales is None else values * call.scales).to(call.out.dtype),)
 
     def variant(self, call: DequantizeCall) -> tuple:
         return _NAMES[call.packing], call.out.shape[1]

@@ -13,8 +13,9 @@ from . import _cards, _tables
 from ._arguments import check_tensor, needs_gradient, shape_error
 from ._backends import KERNEL_BACKENDS, Backend, Call, Make, backend_order, check_name, default_backend
 from ._buffers import empty
-from ._launch_cache import CachedLaunch, can_cache, is_plain, is_watched, launch_key
-from ._layout import check_outputs, conform, finished
+from ._launch_cache import CachedLaunch, can_cache, is_plain, launch_key
+from ._layout import check_outputs, check_storages, conform, finished
+from ._private import is_transformed, is_watched
 from ._self_check import RandomInputs, layout_class, self_check
 
 _MAX_KEYS = 512
@@ -24,6 +25,11 @@ _library = torch.library.Library("ditfuse", "DEF")
 
 # The shape and dtype of each output, or None for one that this call does not make.
 Results = Sequence[tuple[Sequence[int], torch.dtype] | None]
+
+
+def needs_reference(*values: Any) -> bool:
+    """Whether torch must see each step: for a derivative of either mode, or for a torch.func transform."""
+    return needs_gradient(*values) or is_transformed(*values)
 
 
 class Op(abc.ABC):
@@ -63,6 +69,10 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def sample(self, call: Call, draw: RandomInputs) -> Call:
         """A small random call of the same variant."""
+
+    def differentiable(self, call: Call, backend: str | None) -> Sequence[Tensor | None]:
+        """What runs where `needs_reference`."""
+        return self.reference(call)
 
     def sample_kind(self, call: Call) -> tuple:
         """What else `sample` takes over from the call, because a backend's way may depend on it."""
@@ -126,6 +136,7 @@ class Op(abc.ABC):
         return self._uncached(call, backend, spare, key)
 
     def _uncached(self, original: Call, backend: str | None, spare: bool, key: tuple | None) -> list[Tensor]:
+        check_storages(**original._asdict())
         call, results = self.checked(original)
         if not isinstance(backend, str) or backend not in self.backends:
             check_name(backend or "auto", self.backend_names)
@@ -136,8 +147,9 @@ class Op(abc.ABC):
                 check_tensor("out", out, device, (result[1],))
                 if out.shape != result[0]:
                     raise shape_error("out", out, str(list(result[0])))
-        if needs_gradient(*call):
-            return self._differentiable(call, given)
+        check_outputs([out for out in given if out is not None])
+        if needs_reference(*call):
+            return self._run_differentiably(call, backend, [None] * len(given) if spare else given)
 
         # The compiler loses a symbolic offset when an op like ours writes into a view, so there a copy fills `out`.
         staged = torch.compiler.is_compiling()
@@ -173,15 +185,18 @@ class Op(abc.ABC):
             self._launches[key] = (launch, *self._launches.get(key, ()))[:_MAX_LAUNCHES_PER_KEY]
         return results
 
-    def _differentiable(self, call: Call, given: list[Tensor | None]) -> list[Tensor]:
+    def _run_differentiably(self, call: Call, backend: str | None, given: list[Tensor | None]) -> list[Tensor]:
         if any(out is not None for out in given):
             # out may be an input, and the backward pass needs that input as it was.
             call = self.call_type(*[value.clone() if isinstance(value, Tensor) else value for value in call])
-        pairs = zip(given, self.reference(call), strict=True)
+        pairs = zip(given, self.differentiable(call, backend), strict=True)
         return [result if out is None else out.copy_(result) for out, result in pairs if result is not None]
 
     def _execute(self, *arguments: Any) -> None:
         call = self.call_type(*arguments[:-1])
+        # A compiled graph comes straight here.
+        check_storages(**call._asdict())
+        check_outputs(self._outs(call))
         self._fill(call, *self._choose(call, arguments[-1]))
 
     def _outs(self, call: Call) -> list[Tensor]:
@@ -190,7 +205,6 @@ class Op(abc.ABC):
     def _choose(self, call: Call, backend: str | None) -> tuple[str, Call, dict[str, Tensor]]:
         """The backend that will run the call, the call as it can take it, and the outputs to copy back from there."""
         requested = backend or self.scoped_backend()
-        check_outputs(self._outs(call))
         if call[0].is_cpu:
             self.check_values(call)
         if requested == "torch" or any(isinstance(value, Tensor) and value.numel() == 0 for value in call):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import DitfuseWarning, first_line, is_out_of_memory
-from . import _cards
+from . import _cards, _private
 from ._dequantize import dequantize
+from ._layout import check_storages
 
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448.0
@@ -31,6 +32,7 @@ class Fp8(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "Fp8":
         """In plain PyTorch, for any shape. `quantize_fp8` is the kernel."""
+        check_storages(x=x)
         result = Fp8.empty_like(x)
         for rows in row_slices(x):
             wide = x[rows].float()
@@ -41,6 +43,7 @@ class Fp8(NamedTuple):
         return result
 
     def widened(self) -> Tensor:
+        check_storages(values=self.values, scales=self.scales)
         if torch.compiler.is_compiling():
             return (self.values.float() * self.scales).to(self.dtype)
         shape = self.values.shape
@@ -62,7 +65,7 @@ def scaled_product(x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
         # In the MI300's own e4m3, the same bits mean half as much, and those of -0 mean NaN.
         values = [torch.threshold(bits.view(torch.int8), -128, 0).view(torch.float8_e4m3fnuz) for bits in values]
         scales = scales * 4
-    return torch._scaled_mm(values[0], values[1].T, scales, weight.scales.T, bias, out_dtype=weight.dtype)
+    return _private.fp8_product()(values[0], values[1].T, scales, weight.scales.T, bias, out_dtype=weight.dtype)
 
 
 @functools.cache
@@ -85,12 +88,9 @@ def _scaled_mm_works(device: torch.device) -> bool:
     return False
 
 
+@_private.constant_when_compiled
 def multiplies_fp8(device: torch.device) -> bool:
     """Whether the device has fp8 products with a scale for each row: NVIDIA's from sm_89 on, and AMD's MI300 on."""
     card = _cards.card_of(device)
     has_fp8 = card is not None and (card.capability >= 89 or card.architecture in ("gfx942", "gfx950"))
-    return has_fp8 and _scaled_mm_works(device)
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.
-multiplies_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return has_fp8 and _private.fp8_product() is not None and _scaled_mm_works(device)

@@ -17,6 +17,7 @@ from ..errors import DitfuseWarning, first_line
 from ._backends import Backend, Call, dtype_refusal
 from ._layout import UNALIGNED, rows_aligned
 from ._native import Compiled, build_info
+from ._private import current_device, current_stream
 
 # The first grid axis holds 2^31 - 1 blocks on NVIDIA, and 2^32 - 1 threads on AMD, where a block has up to 512.
 _MAX_BLOCKS = {"cuda": 2**31 - 1, "hip": 2**23 - 1}
@@ -68,11 +69,6 @@ def kernels_for(device: torch.device) -> Kernels | str:
         reason = f"the GPU kernels, {build_info().get('gpu', 'as built')}, cannot run on {device}: {first_line(error)}"
         warnings.warn(f"{reason}. Triton takes over.", DitfuseWarning, stacklevel=2)
         return reason
-
-
-def current_stream(device: torch.device) -> int:
-    # What Triton and Inductor call. torch.cuda.current_stream builds an object, which takes microseconds.
-    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def _attention_refusal(call: Call, matrix_cores: bool) -> str | None:
@@ -140,7 +136,7 @@ def _backend(kernel: str, platform: str, variant: int) -> Backend:
         def launch(fields: tuple) -> None:
             kernels = kernels_for(device)
             assert not isinstance(kernels, str)
-            if on_gpu and torch._C._cuda_getDevice() != index:
+            if on_gpu and current_device() != index:
                 # The module selects the device; this puts torch's choice back afterwards.
                 with torch.cuda.device(index):
                     return launch(fields)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ._fp8 import SMALLEST_SCALE, Fp8, row_slices
+from ._layout import check_storages
+from ._private import is_transformed
 
 GROUPS = (256, 64, 16, 4, 1)
 _LARGEST = 127.0
@@ -55,6 +57,7 @@ class Int8(NamedTuple):
     @staticmethod
     def of(x: Tensor, group: int | None = None) -> "Int8":
         """In plain PyTorch, for any shape. `quantize_int8` is the kernel."""
+        check_storages(x=x)
         result = Int8.empty_like(x, group)
         for rows in row_slices(x):
             wide = rotate(x[rows].detach().float(), result.group)
@@ -65,6 +68,9 @@ class Int8(NamedTuple):
         return result
 
     def widened(self) -> Tensor:
+        check_storages(values=self.values, scales=self.scales)
+        if is_transformed(self.values, self.scales):  # A transform cannot fill a tensor that it has not wrapped.
+            return (rotate(self.values.float(), self.group) * self.scales).to(self.dtype)
         result = self.scales.new_empty(self.values.shape, dtype=self.dtype)
         for rows in row_slices(self.values):
             result[rows] = rotate(self.values[rows].float(), self.group) * self.scales[rows]

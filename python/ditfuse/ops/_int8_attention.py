@@ -15,6 +15,7 @@ from ._fp8 import FP8, LARGEST_FP8, SMALLEST_SCALE
 from ._gpu import int8_attention_backend
 from ._masks import AttentionCall
 from ._native import cpu_backend
+from ._private import constant_when_compiled
 from ._quantize_heads import quantize_heads
 from ._self_check import RandomInputs
 from ._triton import triton_backends
@@ -53,12 +54,10 @@ class Int8AttentionCall(NamedTuple):
         return AttentionCall(*self[3:-1])
 
 
+@constant_when_compiled
 def has_fp8_cores(device: torch.device) -> bool:
     card = _cards.card_of(device)
     return card is not None and card.capability >= 89
-
-
-has_fp8_cores._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def takes_fp8_values(call: AttentionCall, device: torch.device) -> bool:
@@ -117,7 +116,8 @@ def int8_attention(call: AttentionCall, rounds_values: bool, backend: str | None
     quantized, dots = quantized_call(call, rounds_values, call.q.device)
     results = INT8_ATTENTION(quantized, backend)
     if dots is not None:
-        results[1].add_(dots, alpha=call.scale)
+        # A query with no keys keeps its -inf, even if the mean of other queries' keys is not finite.
+        results[1].add_(dots.masked_fill_(results[1] == -math.inf, 0), alpha=call.scale)
     return results
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _cards
+from . import _cards, _private
 from ._arguments import check_tensor, shape_error, upcast
 from ._backends import Backend, dtype_refusal
 from ._dispatch import Op, Results
@@ -52,10 +52,13 @@ def _run_blas(call: ProductCall) -> None:
     for rows in _token_slices(call):
         x = call.x[rows]
         padded = x.contiguous() if len(x) > 16 else F.pad(x, (0, 0, 0, 32 - len(x)))  # cuBLAS's needs over 16 rows.
-        call.out[rows] = _epilogue(torch._int_mm(padded, call.weight.T)[: len(x)], call.x_scales[rows], call)
+        sums = _private.int8_product()(padded, call.weight.T)
+        call.out[rows] = _epilogue(sums[: len(x)], call.x_scales[rows], call)
 
 
 def _blas_refusal(call: ProductCall) -> str | None:
+    if _private.int8_product() is None:
+        return "this PyTorch has no int8 product"
     if not _cards.card_of(call.x.device) and not (call.x.is_cpu and _FEATURES.get("avx512_vnni")):
         return "torch has a fast int8 product only on GPUs and with AVX-512 VNNI"
     if any(size % 8 for size in call.weight.shape) or not call.weight.is_contiguous():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,40 +10,24 @@ from torch import Tensor
 
 from . import _buffers
 from ._backends import Call, Make, scoped_backends
-from ._layout import overlap_range
+from ._layout import PLAIN_TYPES, extent, overlap_range
 from ._native import Compiled, as_fields
+from ._private import backend_variables, layout_guard, mark_written
 
 if TYPE_CHECKING:
     from ._dispatch import Op
-
-# os.environ.get spends a microsecond on each variable that is not set, so read the dictionary behind it.
-_environment = os.environ._data.get  # type: ignore[attr-defined]
-_BACKEND, _ISA = map(os.environ.encodekey, ("DITFUSE_BACKEND", "DITFUSE_CPU_ISA"))
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def is_watched() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler expects to see ops pass through the dispatcher."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
 
 
 def is_plain(call: Call, tensors: int) -> bool:
     """Whether the dispatcher would hand every argument on as it is. The call starts with this many tensors."""
     if call[0].is_meta or not all(type(option) in (bool, int, float) for option in call[tensors:]):
         return False
-    return all(t is None or (type(t) in _PLAIN and not t.is_neg()) for t in call[:tensors])
+    return all(t is None or (type(t) in PLAIN_TYPES and not t.is_neg() and t.data_ptr()) for t in call[:tensors])
 
 
 def launch_key(call: Call, tensors: int, backend: str | None, spare: bool) -> tuple:
     """What a cached launch depends on, besides layouts. The shape is here to keep the lists of launches short."""
-    scope = scoped_backends.get()
-    return call[0].shape, call[tensors:], backend, spare, scope, _environment(_BACKEND), _environment(_ISA)
+    return call[0].shape, call[tensors:], backend, spare, scoped_backends.get(), backend_variables()
 
 
 class CachedLaunch:
@@ -64,14 +47,14 @@ class CachedLaunch:
         # What a compiled module is told of each tensor, after its address.
         layouts = [f[1:] if isinstance(f, tuple) else () for f in (as_fields(ran) if self._launch else self._blank)]
         self._slots = slots = [i for i, value in enumerate(given) if isinstance(value, Tensor)]
-        # Dynamo's guard compares dispatch keys, dtype, device, sizes and strides several times faster than Python.
-        # Each tensor has its own, since one guard refuses to see a tensor twice.
         outputs = [i for i, name in enumerate(ran._fields) if name in op.outputs and ran[i] is not None]
         # An output that is an input, as most are, needs no checks of its own.
         twins = {i: j for i in outputs for j in slots if j not in outputs and given[i] is given[j] is ran[j]}
         self._twins = list(twins.items())
         distinct = [i for i in slots if i not in twins]
-        self._guards = [(i, _guard(given[i]), layouts[i]) for i in distinct]
+        # Dynamo's guard is several times faster than Python. Each tensor has its own, since one refuses to see a
+        # tensor twice.
+        self._guards = [(i, layout_guard(given[i]), given[i].itemsize, extent(given[i]), layouts[i]) for i in distinct]
         self._absent = [i for i, value in enumerate(given) if value is None]
         self._views = [(i, ran[i].shape) for i in slots if given[i].shape != ran[i].shape]
         self._needs_no_grad = any(given[i].requires_grad for i in slots)
@@ -95,8 +78,10 @@ class CachedLaunch:
             if call[i] is not None:
                 return None
         fields: list[Any] = self._blank.copy()
-        for i, fits, layout in self._guards:
+        for i, fits, itemsize, span, layout in self._guards:
             if not fits(tensor := call[i]):
+                return None
+            if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + span:
                 return None
             fields[i] = (tensor.data_ptr(),) + layout  # noqa: RUF005
         for i, j in self._twins:
@@ -124,7 +109,7 @@ class CachedLaunch:
                 out = allocate(call[like])
                 fields[i] = (out.data_ptr(),) + layout  # noqa: RUF005
             else:
-                torch._C._increment_version((out,))
+                mark_written(out)
             results.append(out)
         if self._launch is None:
             self._run_on_tensors(call, results)
@@ -153,19 +138,16 @@ class CachedLaunch:
         self._run(self._call_type(*values))
 
 
-def _guard(tensor: Tensor) -> Callable[[Any], bool]:
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 @functools.cache
 def _guards_work() -> bool:
     """They are private to torch. If a release changes them, calls must get slower rather than wrong."""
-    square = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
-    others = None, square.T, square[:1], square.half(), square.to("meta"), torch._neg_view(square)
+    pairs = torch.zeros(2, 2, dtype=torch.complex64, device="cpu")
+    square = pairs.imag
+    negated = pairs.conj().imag  # It differs only in a dispatch key.
+    others = None, square.T, square[:1], square.view(torch.int32), pairs.to("meta").imag, negated
     try:
-        fits = _guard(square)
-        return fits(square.clone()) and not any(map(fits, others))
+        fits = layout_guard(square)
+        return fits(pairs.real) and not any(map(fits, others))
     except (AttributeError, TypeError):
         return False
 

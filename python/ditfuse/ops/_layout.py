@@ -1,14 +1,18 @@
-"""Gives kernels the memory layout that they assume: unit last strides, and outputs that clobber no input."""
+"""Gives kernels the memory that they assume: all there, with unit last strides, and outputs that clobber nothing."""
 
 import functools
 import itertools
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ._backends import Call, Make
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # (sizes, strides in elements, bytes per element)
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -33,6 +37,48 @@ def _layout(tensor: Tensor) -> Layout:
     return tensor.shape, tensor.stride(), tensor.itemsize
 
 
+def extent(tensor: Tensor) -> int:
+    """Bytes from its first element to the end of its last."""
+    return _extent(_layout(tensor))
+
+
+def has_address(tensor: Tensor) -> bool:
+    """Whether its pointer and strides say where its elements are. They do not for a wrapper, or on the meta device."""
+    is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_nested
+    is_in_memory = tensor.layout == torch.strided and (tensor.is_cpu or tensor.is_cuda)
+    return is_ordinary and is_in_memory and torch.func.debug_unwrap(tensor) is tensor
+
+
+def _storage_needed(tensor: Tensor) -> int:
+    size = tensor.nbytes if tensor.is_contiguous() else extent(tensor)
+    return size and int(tensor.storage_offset()) * tensor.itemsize + size
+
+
+def _is_surely_stored(value: Any) -> bool:
+    """A quick answer for most arguments."""
+    if type(value) not in PLAIN_TYPES:
+        return not isinstance(value, (Tensor, tuple))
+    try:
+        return value.untyped_storage().nbytes() >= _storage_needed(value)
+    except RuntimeError:  # It is sparse, nested, or a transform's wrapper.
+        return False
+
+
+def check_storages(**arguments: Any) -> None:
+    """A tensor keeps its shape when its storage is resized, which is how FSDP and offloading libraries free one."""
+    if torch.compiler.is_compiling():
+        return
+    for name, value in arguments.items():
+        if value is None or _is_surely_stored(value):
+            continue
+        if isinstance(value, tuple) and hasattr(value, "scales"):
+            check_storages(**{f"{name}'s {part}": getattr(value, part) for part in ("values", "scales")})
+        elif isinstance(value, Tensor) and has_address(tensor := torch.func.debug_unwrap(value)):
+            held = tensor.untyped_storage().nbytes()
+            if held < (needed := _storage_needed(tensor)):
+                raise InputError(f"{name} needs {needed} bytes of storage and has {held}: that was freed or shrunk")
+
+
 def overlap_range(a: Tensor, b: Tensor) -> tuple[int, int]:
     """No byte is shared unless b's address less a's lies strictly between these."""
     return -_extent(_layout(b)), _extent(_layout(a))
@@ -47,11 +93,32 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     return _interleaved_may_overlap(_layout(a), _layout(b), distance)
 
 
+@functools.lru_cache(maxsize=64)
+def _offsets_repeat(axes: tuple[tuple[int, int], ...]) -> bool:
+    if math.prod(size for size, _ in axes) > 1 + sum((size - 1) * stride for size, stride in axes):
+        return True
+    offsets = functools.reduce(np.add.outer, [np.arange(size) * stride for size, stride in axes])
+    return len(np.unique(offsets)) < offsets.size
+
+
+def _overlaps_itself(out: Tensor) -> bool:
+    axes = tuple((size, stride) for size, stride in zip(out.shape, out.stride(), strict=True) if size > 1)
+    for i, (_, stride) in enumerate(axes):
+        # In any slice or permutation, an axis steps past all that the axes with smaller steps reach.
+        reach = sum((size - 1) * step for j, (size, step) in enumerate(axes) if j != i and step <= stride)
+        if stride <= reach:
+            return torch.compiler.is_compiling() or _offsets_repeat(axes)
+    return False
+
+
 def check_outputs(outputs: list[Tensor]) -> None:
     for out in outputs:
-        if 0 in out.stride() and any(s == 0 and n > 1 for n, s in zip(out.shape, out.stride(), strict=True)):
-            raise InputError("out is an expanded tensor, whose elements share memory")
-    if any(itertools.starmap(may_overlap, itertools.combinations(outputs, 2))):
+        if not out.is_contiguous() and _overlaps_itself(out):
+            kind = "an expanded tensor" if 0 in out.stride() else "a view that overlaps itself"
+            raise InputError(f"out is {kind}, whose elements share memory")
+    if len(outputs) < 2 or torch.compiler.is_compiling():
+        return
+    if any(itertools.starmap(may_overlap, itertools.combinations(filter(has_address, outputs), 2))):
         raise InputError("the two tensors of out overlap")
 
 

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from ..errors import BackendError, InputError
-from . import _buffers, _cards, _tables
+from . import _buffers, _cards, _private, _tables
 from ._activation import bias_gelu
 from ._activation import swiglu as apply_swiglu
-from ._arguments import needs_gradient, shape_error
+from ._arguments import check_tensor, needs_gradient, shape_error
+from ._dispatch import needs_reference
 from ._fp8 import Fp8, multiplies_fp8, scaled_product
 from ._int8 import Int8
 from ._int8_product import ACTIVATIONS, INT8_PRODUCT, ProductCall
+from ._layout import check_outputs, check_storages, has_address, may_overlap
 from ._norm import quantize_fp8, quantize_int8
 
 _FEATURES = torch.cpu.get_capabilities()
@@ -46,18 +48,27 @@ def linear(
 ) -> Tensor:
     """torch.nn.functional.linear, multiplying in fp32 on a CPU that has no instructions for the 16-bit dtype.
 
-    `out` must not overlap x. With an `Int8` weight, x is quantised too. So it is with an `Fp8` one where the device
+    `out` may overlap x. With an `Int8` weight, x is quantised too. So it is with an `Fp8` one where the device
     multiplies fp8; elsewhere that is widened. `gelu` applies its tanh form last, and `swiglu` gives silu(a) * b for the
     result's halves. `backend` is one of `routes`, or for int8 one of that product's.
     """
+    check_storages(x=x, weight=weight, bias=bias, out=out)
+    if out is not None:
+        check_tensor("out", out)
+        check_outputs([out])
     if swiglu and (gelu or len(weight.values if isinstance(weight, (Fp8, Int8)) else weight) % 2):
         raise InputError("swiglu needs a weight with an even number of rows, and cannot go with gelu")
-    if isinstance(weight, Int8) and not needs_gradient(x, bias):
+    if out is not None and needs_gradient(x, weight, bias):
+        # out may be an input, and the backward pass needs that input as it was.
+        x, weight = (t.clone() if isinstance(t, Tensor) else t for t in (x, weight))
+    transformed = _private.is_transformed(*_parts(x), *_parts(weight), bias, out)
+    followed = transformed or needs_gradient(x, bias)
+    if isinstance(weight, Int8) and not followed:
         return _int8_linear(x, weight, bias, "gelu" if gelu else "swiglu" if swiglu else None, backend, out)
     if swiglu:
         return _into(out, _halves_multiplied(linear(x, weight, bias, backend=backend)))
     in_fp8 = isinstance(weight, Fp8) and takes_fp8(weight.values.shape, weight.dtype, weight.values.device)
-    if isinstance(weight, Fp8) and in_fp8 and not needs_gradient(x, bias):
+    if isinstance(weight, Fp8) and in_fp8 and not followed:
         _check_route(backend, [])
         return _activated(_into(out, _fp8_product(x, weight, bias)), gelu)
     backend = None if isinstance(weight, Int8) else backend
@@ -66,22 +77,23 @@ def linear(
     if out is not None and out.shape != shape:
         raise shape_error("out", out, str(list(shape)))
     if x.is_cpu and not multiplies_natively(x.dtype):
-        wide = linear(_in_fp32(x), _in_fp32(weight), None if bias is None else bias.float(), backend=backend)
-        return _activated((_buffers.empty(shape, x.dtype, x.device) if out is None else out).copy_(wide), gelu)
+        operands = _cast(x, torch.float32), _cast(weight, torch.float32), None if bias is None else bias.float()
+        wide = linear(*operands, backend=backend)
+        return _activated(_cast(wide, x.dtype) if out is None else out.copy_(wide), gelu)
     tracked = torch.is_grad_enabled()
     if backend not in (None, "auto"):
         _check_route(backend, routes(x, weight, bias, gelu))
         tracked = tracked and any(t is not None and t.requires_grad for t in (x, weight, bias))
-    if tracked or torch.compiler.is_compiling() or x.ndim < 2 or _is_autocast(x):
+    if tracked or transformed or torch.compiler.is_compiling() or x.ndim < 2 or _is_autocast(x):
         return _activated(_into(out, torch.nn.functional.linear(x, weight, bias)), gelu)
     route = backend if backend not in (None, "auto") else _tuned_route(x, weight, bias, gelu) or fixed_route(x, weight)
     if route == "onednn/gelu":
-        return _into(out, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh"))
+        return _into(out, _private.onednn_product()(x, weight, bias, "gelu", [], "tanh"))
     if route == "onednn":
-        return _activated(_into(out, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")), gelu)
+        return _activated(_into(out, _private.onednn_product()(x, weight, bias, "none", [], "")), gelu)
     if route == "blas/gelu":
         assert bias is not None
-        return _into(out, torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).view(shape))
+        return _into(out, _private.activated_product()(bias, x.flatten(0, -2), weight.T, use_gelu=True).view(shape))
     return _activated(_blas(x, weight, bias, out), gelu)
 
 
@@ -91,7 +103,8 @@ def routes(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> list[s
     if not alike or x.shape[-1] != weight.shape[-1] or not x.numel():
         return ["blas"]
     if _cards.card_of(x.device):  # On a CPU that epilogue is GELU's other form.
-        return ["blas", "blas/gelu"] if gelu and bias is not None and x.itemsize == 2 else ["blas"]
+        has_epilogue = gelu and bias is not None and x.itemsize == 2 and _private.activated_product() is not None
+        return ["blas", "blas/gelu"] if has_epilogue else ["blas"]
     if x.is_cpu and x.dtype != torch.float64 and weight.is_contiguous() and _onednn_multiplies(x.dtype):
         return ["blas", "onednn", "onednn/gelu"] if gelu else ["blas", "onednn"]
     return ["blas"]
@@ -121,6 +134,8 @@ def _tuned_route(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> 
 
 
 def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is not None and _may_clobber(out, x, weight, bias):
+        return out.copy_(_blas(x, weight, bias, None))
     if out is None and x.is_cpu and x.numel() * len(weight) >= _ONEDNN_FROM:
         out = _buffers.empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
     if out is None or not out.is_contiguous():
@@ -130,6 +145,10 @@ def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) ->
     else:
         torch.addmm(bias, x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
     return out
+
+
+def _may_clobber(out: Tensor, *inputs: Tensor | None) -> bool:
+    return has_address(out) and any(t is not None and has_address(t) and may_overlap(out, t) for t in inputs)
 
 
 def _activated(y: Tensor, gelu: bool) -> Tensor:
@@ -154,7 +173,7 @@ def _halves_multiplied(y: Tensor) -> Tensor:
     """In the first half's place, unless that is needed for a gradient."""
     rows = _as_tokens(y)
     half = y.shape[-1] // 2
-    return apply_swiglu(rows, out=None if needs_gradient(y) else rows[..., :half]).view(*y.shape[:-1], half)
+    return apply_swiglu(rows, out=None if needs_reference(y) else rows[..., :half]).view(*y.shape[:-1], half)
 
 
 def _fp8_product(x: Tensor | Fp8 | Int8, weight: Fp8, bias: Tensor | None) -> Tensor:
@@ -198,8 +217,13 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def _in_fp32(x: Tensor) -> Tensor:
-    return _buffers.empty(x.shape, torch.float32, x.device).copy_(x)
+def _parts(operand: Tensor | Fp8 | Int8) -> tuple[Tensor, ...]:
+    return (operand.values, operand.scales) if isinstance(operand, (Fp8, Int8)) else (operand,)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """In reused memory, unless a transform must make the result."""
+    return x.to(dtype) if _private.is_transformed(x) else _buffers.empty(x.shape, dtype, x.device).copy_(x)
 
 
 def _is_autocast(x: Tensor) -> bool:
@@ -207,6 +231,6 @@ def _is_autocast(x: Tensor) -> bool:
 
 
 def _onednn_multiplies(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
+    if not torch.backends.mkldnn.is_available() or _private.onednn_product() is None:
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and _private.onednn_has_bf16())

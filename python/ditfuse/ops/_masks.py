@@ -30,6 +30,28 @@ def query_slices(queries: int, scores_per_query: int) -> list[slice]:
     return [slice(start, min(start + step, queries)) for start in range(0, max(1, queries), step)]
 
 
+def is_dense(call: AttentionCall) -> bool:
+    """But for a key bias, and a causal mask where torch's diagonal, which starts at the first key, is ours too."""
+    square = call.q.shape[1] == call.k.shape[1]
+    return call.kv_lens is None and call.block_mask is None and (not call.causal or (square and call.key_bias is None))
+
+
+def biases(call: AttentionCall) -> list[Tensor]:
+    """The masks that are additive."""
+    return [mask for mask in (call.key_bias, call.block_mask) if mask is not None and mask.is_floating_point()]
+
+
+def bias_fits(call: AttentionCall, dtype: torch.dtype) -> bool:
+    """Whether `logit_bias` rounds nothing in this dtype."""
+    return [bias.dtype for bias in biases(call)] in ([], [dtype])
+
+
+def mask_per_query(call: AttentionCall) -> int:
+    """How much `logit_bias` grows with each query, at most."""
+    heads = int(call.causal) if call.block_mask is None else call.block_mask.shape[1]
+    return call.q.shape[0] * heads * call.k.shape[1]
+
+
 def logit_bias(call: AttentionCall, rows: slice, dtype: torch.dtype) -> Tensor | None:
     """What to add to the scaled logits of these queries: [B|1, H|1, rows|1, S_kv], -inf where hidden."""
     if call.kv_lens is None and call.key_bias is None and call.block_mask is None and not call.causal:
@@ -42,10 +64,18 @@ def logit_bias(call: AttentionCall, rows: slice, dtype: torch.dtype) -> Tensor |
     visible = keys < valid_keys
     if call.causal:
         visible = keys <= queries + (valid_keys - call.q.shape[1])
-    if call.block_mask is not None:
-        visible = visible & call.block_mask[:, :, queries // call.block_size, keys // call.block_size]
     bias = torch.zeros(1, length, device=device) if call.key_bias is None else call.key_bias
-    return torch.where(visible, bias.to(dtype)[:, None, None], -math.inf)
+    bias = bias.to(dtype)[:, None, None]
+    if (mask := call.block_mask) is not None:
+        if call.block_size > 1:
+            mask = mask[:, :, queries // call.block_size, keys // call.block_size]
+        else:
+            mask = mask[..., :length] if mask.shape[2] == 1 else mask[:, :, rows, :length]
+        if mask.is_floating_point():
+            bias = bias + mask.to(dtype)
+        else:
+            visible = visible & mask
+    return torch.where(visible, bias, -math.inf)
 
 
 def valid_keys_values(call: AttentionCall) -> tuple[Tensor, Tensor]:

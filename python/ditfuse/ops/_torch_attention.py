@@ -11,11 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _cards
+from . import _cards, _private
 from ._backends import Backend, making
 from ._cpu_sdpa import run_cpu_sdpa
 from ._layout import UNALIGNED, rows_aligned
-from ._masks import AttentionCall, logit_bias, query_slices, valid_keys_values
+from ._masks import (
+    AttentionCall,
+    bias_fits,
+    biases,
+    is_dense,
+    logit_bias,
+    mask_per_query,
+    query_slices,
+    valid_keys_values,
+)
 
 # Before this, cuDNN's attention is wrong at some lengths that 128 does not divide.
 OLDEST_CUDNN = 91501
@@ -35,15 +44,13 @@ def can_use(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, c
     return getattr(cuda, f"can_use_{kernel}_attention")(params)
 
 
-def _is_dense(call: AttentionCall) -> bool:
-    """But for a key bias, and a causal mask where torch's diagonal, which starts at the first key, is ours too."""
-    square = call.q.shape[1] == call.k.shape[1]
-    return call.kv_lens is None and call.block_mask is None and (not call.causal or (square and call.key_bias is None))
+def _runs(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool) -> bool:
+    return _private.gpu_attention(aten, kernel) is not None and can_use(kernel, q, k, v, bias, causal)
 
 
 def _takes_as_is(call: AttentionCall) -> bool:
     """Whether a kernel needs no mask to be built, and no tensor widened for the sake of the bias."""
-    return _is_dense(call) and (call.key_bias is None or call.key_bias.dtype == call.q.dtype)
+    return is_dense(call) and bias_fits(call, call.q.dtype)
 
 
 def _for_kernel(bias: Tensor, q: Tensor) -> Tensor:
@@ -82,16 +89,14 @@ def _cudnn_refusal(call: AttentionCall) -> str | None:
         return UNALIGNED
     q, k, v = _heads_first(call)
     bias = None if call.key_bias is None else call.key_bias[:, None, None]
-    return (
-        None if can_use("cudnn", q, k, v, bias, call.causal) else "PyTorch's cudnn kernel does not take these tensors"
-    )
+    return None if _runs("cudnn", q, k, v, bias, call.causal) else "PyTorch's cudnn kernel does not take these tensors"
 
 
 def _cudnn(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
     q, k, v = _heads_first(call)
     bias = None if call.key_bias is None else call.key_bias[:, None, None]
     given = None if bias is None else _for_kernel(_finite(bias), q)
-    attend = aten._scaled_dot_product_cudnn_attention
+    attend = _private.gpu_attention(aten, "cudnn")
     out, lse, *_ = attend(q, k, v, given, call.return_lse, 0.0, call.causal, False, scale=call.scale)
     return _results(call, out, lse, bias)
 
@@ -100,28 +105,28 @@ def _efficient_dtype(call: AttentionCall) -> torch.dtype | None:
     """q's, or else fp32: for a bias that would be rounded, and for bf16 on a GPU that lacks it."""
     q = call.q.transpose(1, 2)
     k = call.k.transpose(1, 2)[:, :1].expand(-1, q.shape[1], -1, -1)
-    if (call.key_bias is None or call.key_bias.dtype == q.dtype) and can_use("efficient", q, k, k, None, False):
+    if bias_fits(call, q.dtype) and _runs("efficient", q, k, k, None, False):
         return q.dtype
     probe = q.new_empty(1, 1, 8, q.shape[3], dtype=torch.float32)
-    return torch.float32 if can_use("efficient", probe, probe, probe, None, False) else None
+    return torch.float32 if _runs("efficient", probe, probe, probe, None, False) else None
 
 
 def _efficient(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-    batch, queries, heads, _ = call.q.shape
-    keys, kv_heads = call.k.shape[1:3]
+    queries, heads = call.q.shape[1:3]
+    kv_heads = call.k.shape[2]
     dtype = _efficient_dtype(call)
     assert dtype is not None
     q, k, v = (t.transpose(1, 2).to(dtype) for t in (call.q, *valid_keys_values(call)))
     if kv_heads != heads:
         k, v = (t.repeat_interleave(heads // kv_heads, 1) for t in (k, v))
-    causal = call.causal and _is_dense(call)
+    causal = call.causal and is_dense(call)
     # A mask that differs from query to query is built a slice at a time.
-    mask_per_query = batch * keys * (heads if call.block_mask is not None else call.causal and not causal)
+    is_sliced = not causal and mask_per_query(call)
     parts = []
-    for rows in query_slices(queries, mask_per_query) if mask_per_query else [slice(0, queries)]:
+    for rows in query_slices(queries, mask_per_query(call)) if is_sliced else [slice(0, queries)]:
         bias = None if causal else logit_bias(call, rows, dtype)
         given = None if bias is None else _for_kernel(bias, q[:, :, rows])
-        attend = aten._scaled_dot_product_efficient_attention
+        attend = _private.gpu_attention(aten, "efficient")
         out, lse, *_ = attend(q[:, :, rows], k, v, given, call.return_lse, 0.0, causal, scale=call.scale)
         parts.append(_results(call, out.to(call.q.dtype), lse, bias))
     if len(parts) == 1:
@@ -133,18 +138,17 @@ def _efficient(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
 def _flash_takes(call: AttentionCall) -> bool:
     q, k, v = _heads_first(call)
     return (
-        _is_dense(call)
-        and call.key_bias is None
-        and q.shape[3] % 8 == 0
-        and can_use("flash", q, k, v, None, call.causal)
+        is_dense(call) and call.key_bias is None and q.shape[3] % 8 == 0 and _runs("flash", q, k, v, None, call.causal)
     )
 
 
 def _sdpa_refusal(call: AttentionCall) -> str | None:
+    if _on_cpu(call):
+        return None if _private.cpu_attention() else "this PyTorch has no flash kernel for the CPU"
     if not _cards.card_of(call.q.device):
-        plain = _is_dense(call) and call.key_bias is None and not call.return_lse
-        return None if call.q.is_cpu or plain else f"on {call.q.device} it takes only plain dense attention"
-    if torch.float64 in (call.q.dtype, None if call.key_bias is None else call.key_bias.dtype):
+        plain = is_dense(call) and call.key_bias is None and not call.return_lse
+        return None if plain else f"on {call.q.device} it takes only plain dense attention"
+    if any(t.dtype == torch.float64 for t in (call.q, *biases(call))):
         return "PyTorch's fused kernels do not take float64"
     if not all(map(rows_aligned, call[:3])):
         return UNALIGNED
@@ -154,19 +158,19 @@ def _sdpa_refusal(call: AttentionCall) -> str | None:
 def _sdpa(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
     q, k, v = _heads_first(call)
     if not _cards.card_of(q.device):
-        # Not by its public name, to which a user may have assigned our drop-in.
-        attend = torch._C._nn.scaled_dot_product_attention
+        attend = _private.torch_sdpa()
         out = attend(q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1])
         return out.transpose(1, 2), None
     if not _flash_takes(call):
         return _efficient(call)
-    out, lse, *_ = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, call.causal, False, scale=call.scale)
+    attend = _private.gpu_attention(aten, "flash")
+    out, lse, *_ = attend(q, k, v, 0.0, call.causal, False, scale=call.scale)
     return _results(call, out, lse, None)
 
 
 def _outside_autocast(attend: Any) -> Any:
     def without(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        with torch._C._DisableAutocast():
+        with _private.without_autocast(call.q.device):
             return attend(call)
 
     return without

@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import psutil
 import torch
 
 from ..errors import InputError
@@ -70,12 +70,18 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
                     yield int((folder / limit).read_text()), sum(int(counts.get(name, 0)) for name in used)
 
 
+def _host_memory() -> Any:
+    import psutil  # doctor, bench and tune use this module, and run without it.
+
+    return psutil.virtual_memory()
+
+
 def free_host_bytes() -> int:
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+    return min([_host_memory().available, *(limit - used for limit, used in _cgroup_limits())])
 
 
 def check_fits_in_ram(needed: int, what: str, advice: str) -> None:
-    memory = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+    memory = min([_host_memory().total, *(limit for limit, _ in _cgroup_limits())])
     if needed > memory:
         raise InputError(f"{what} alone need {needed >> 30} GiB, and this machine has {memory >> 30}; {advice}")
 
