@@ -21,6 +21,12 @@ DITFUSE_INLINE float float_at(const View& view, int64_t batch, int64_t token) {
                                   : widen(*row_of<BFloat16>(view, batch, token));
 }
 
+// How many pairs of channels are rotated in this token.
+DITFUSE_INLINE int64_t pairs_rotated(const RopeArgs& args, int64_t token) {
+  if (!args.cos.data || token < args.start || token >= args.start + args.cos.size[1]) return 0;
+  return args.per_channel ? args.cos.size[3] / 2 : args.cos.size[3];
+}
+
 // Calls body with a value of the C++ type that dtype names. For host code.
 template <class Body>
 static inline auto with_type(DType dtype, Body body) {

@@ -32,6 +32,7 @@ class Fields {
   float real() { return tuple_[next_++].cast<float>(); }
   bool flag() { return tuple_[next_++].cast<bool>(); }
   int integer() { return tuple_[next_++].cast<int>(); }
+  Norm norm() { return static_cast<Norm>(integer()); }
   int64_t size() { return tuple_[next_++].cast<int64_t>(); }
 
  private:
@@ -41,18 +42,20 @@ class Fields {
 
 inline NormArgs norm_args_from(const pybind11::tuple& tuple) {
   Fields f(tuple);
-  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(),
-          f.view(), f.view(), f.view(), f.real(), f.flag(), f.flag(), f.flag(), f.integer()};
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(),    f.view(), f.view(), f.view(),
+          f.view(), f.view(), f.real(), f.flag(), f.flag(), f.flag(), f.integer(), f.norm(), f.real()};
 }
 
 inline ActivationArgs activation_args_from(const pybind11::tuple& tuple) {
   Fields f(tuple);
-  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.integer()};
+  return {f.view(), f.view(), f.view(),    f.view(),
+          f.view(), f.view(), f.integer(), static_cast<Nonlinearity>(f.integer())};
 }
 
 inline RopeArgs rope_args_from(const pybind11::tuple& tuple) {
   Fields f(tuple);
-  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.real(), f.flag()};
+  return {f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(), f.view(),
+          f.view(), f.real(), f.norm(), f.norm(), f.flag(), f.flag(), f.flag(), f.flag(), f.size()};
 }
 
 inline AttentionArgs attention_args_in(Fields& f) {

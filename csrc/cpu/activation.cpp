@@ -1,4 +1,4 @@
-// Bias and GELU, or bias and SwiGLU, in one pass.
+// Bias and GELU, SwiGLU or GEGLU, in one pass.
 #include "cpu/exponential.h"
 #include "cpu/kernels.h"
 #include "cpu/quantize.h"
@@ -6,7 +6,7 @@
 namespace ditfuse::DITFUSE_ISA {
 namespace {
 
-template <class T>
+template <class T, Vec (*kFunction)(Vec)>
 void run(const ActivationArgs& args, Share share) {
   const int64_t tokens = args.x.size[1], width = args.x.size[2];
   float *const bias = share.scratch, *const values_bias = bias + share.scratch_pitch;
@@ -18,8 +18,8 @@ void run(const ActivationArgs& args, Share share) {
     const T *x = row_of<T>(args.x, batch, token), *values = row_of<T>(args.values, batch, token);
     const auto write = [=](auto* out) {
       for_columns(width, [=](auto columns) {
-        const Vec y = columns.read(x) + columns.read(bias);
-        columns.write(out, values ? silu(y) * (columns.read(values) + columns.read(values_bias)) : gelu(y));
+        const Vec y = kFunction(columns.read(x) + columns.read(bias));
+        columns.write(out, values ? y * (columns.read(values) + columns.read(values_bias)) : y);
       });
     };
     if (args.out_scales.data) {
@@ -35,7 +35,12 @@ void run(const ActivationArgs& args, Share share) {
 }  // namespace
 
 void activation(const ActivationArgs& args, Share share) {
-  with_type(args.x.dtype, [&](auto x) { run<decltype(x)>(args, share); });
+  with_type(args.x.dtype, [&](auto x) {
+    using T = decltype(x);
+    if (args.function == Nonlinearity::silu) return run<T, silu>(args, share);
+    if (args.function == Nonlinearity::gelu_erf) return run<T, exact_gelu>(args, share);
+    run<T, gelu>(args, share);
+  });
 }
 
 }  // namespace ditfuse::DITFUSE_ISA

@@ -24,4 +24,14 @@ inline Vec gelu(Vec x) {
   return x / (splat(1) + power_of_two(x * slope));
 }
 
+// x times the normal distribution up to x. Going by the tail, nothing cancels as it does in 1 + erf.
+inline Vec exact_gelu(Vec x) {
+  constexpr float kTail[] = DITFUSE_NORMAL_TAIL;
+  const Vec a = at_most(at_least(x, splat(0) - x), splat(kTailEnd));
+  Vec p = splat(kTail[0]);
+#pragma GCC unroll 16
+  for (size_t i = 1; i < sizeof(kTail) / sizeof(float); ++i) p = fma(p, a, splat(kTail[i]));
+  return at_least(x, splat(0)) - a * power_of_two(fma(p, a, splat(-1)));
+}
+
 }  // namespace ditfuse::DITFUSE_ISA

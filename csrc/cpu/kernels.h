@@ -12,7 +12,7 @@ struct Share {
   int64_t scratch_pitch;
 };
 
-constexpr int kNormScratchRows = 6, kRopeScratchRows = 4, kActivationScratchRows = 3;
+constexpr int kNormScratchRows = 7, kRopeScratchRows = 6, kActivationScratchRows = 3;
 constexpr int kHeadsScratchRows = 1, kDequantizeScratchRows = 2;
 
 // Up to kTaskQueries queries of one head, all in one row of the block mask.

@@ -1,6 +1,7 @@
 // Gated residual, LayerNorm or RMSNorm, and modulation. A row is read from memory once, then worked on in cache.
 #include "cpu/exponential.h"
 #include "cpu/kernels.h"
+#include "cpu/moments.h"
 #include "cpu/quantize.h"
 
 namespace ditfuse::DITFUSE_ISA {
@@ -14,7 +15,7 @@ const char* table_row(const NormArgs& args, const View& table, int64_t batch, in
   return row_of(table, batch, integer_at(args.index, batch, token));
 }
 
-// Weight, bias, scale and shift folded into one multiplier and one addend, and the gate, all in fp32.
+// Weight, bias, scale and shift folded into one multiplier and one addend, and x's weight into the gate, in fp32.
 // Neighbouring tokens nearly always share their table rows, so these are rarely rebuilt.
 class Coefficients {
  public:
@@ -26,17 +27,25 @@ class Coefficients {
         addend(scratch + 2 * pitch),
         weight_(scratch + 3 * pitch),
         bias_(scratch + 4 * pitch),
+        x_weight_(scratch + 5 * pitch),
         args_(args),
         width_(args.x.size[2]) {
     widen_row(args.weight.data, args.weight.dtype, width_, 1, weight_);
     widen_row(args.bias.data, args.bias.dtype, width_, 0, bias_);
+    if (args.x_weight.data) widen_row(args.x_weight.data, args.x_weight.dtype, width_, 1, x_weight_);
   }
 
   void move_to(int64_t batch, int64_t token) {
     const char* gate_row = table_row(args_, args_.gate, batch, token);
     const char* scale_row = table_row(args_, args_.scale, batch, token);
     const char* shift_row = table_row(args_, args_.shift, batch, token);
-    if (empty_ || gate_row != gate_row_) widen_row(gate_row, args_.gate.dtype, width_, 1, gate);
+    if (empty_ || gate_row != gate_row_) {
+      widen_row(gate_row, args_.gate.dtype, width_, 1, gate);
+      if (args_.x_weight.data) {
+        for_columns(width_,
+                    [this](auto columns) { columns.write(gate, columns.read(gate) * columns.read(x_weight_)); });
+      }
+    }
     if (empty_ || scale_row != scale_row_ || shift_row != shift_row_) {
       widen_row(scale_row, args_.scale.dtype, width_, 0, multiplier);
       widen_row(shift_row, args_.shift.dtype, width_, 0, addend);
@@ -50,7 +59,7 @@ class Coefficients {
   }
 
  private:
-  float *const weight_, *const bias_;
+  float *const weight_, *const bias_, *const x_weight_;
   const NormArgs& args_;
   const int64_t width_;
   const char *gate_row_ = nullptr, *scale_row_ = nullptr, *shift_row_ = nullptr;
@@ -67,37 +76,29 @@ struct Row {
   explicit Row(T* scratch) : now(scratch), next(scratch) {}
 };
 
-template <class X, class R>
-void add_gated(Row<R> residual, Row<X> x, const float* gate, int64_t width, Row<R> out) {
-  for_columns(width, [=](auto columns) {
-    columns.prefetch(residual.next), columns.prefetch(out.next);
-    columns.write(out.now, fma(columns.read(gate), columns.read(x.now), columns.read(residual.now)));
-  });
-}
-
-struct Moments {
-  float mean, variance;
-};
-
 template <class In, class X>
 Moments moments_of(const In* y, int64_t width, bool rms, const X* next_x) {
-  struct Sums {
-    Vec plain = splat(0), squares = splat(0);
-    Sums operator+(const Sums& other) const { return {plain + other.plain, squares + other.squares}; }
-  };
   const Sums sums = fold_columns(width, Sums{}, [=](auto columns, Sums total) {
     columns.prefetch(next_x);
-    const Vec v = columns.read(y);
-    return Sums{total.plain + v, fma(v, v, total.squares)};
+    return total.with(columns.read(y));
   });
-  const float mean = rms ? 0 : sum(sums.plain) / width, mean_square = sum(sums.squares) / width;
-  // E[y^2] - E[y]^2 saves a pass, and loses under half a bit while the mean is this small. Otherwise it cancels.
-  if (4 * mean * mean <= mean_square) return {mean, mean_square - mean * mean};
-  const Vec squares = fold_columns(width, splat(0), [=](auto columns, Vec total) {
-    const Vec deviation = columns.inside(columns.read(y) - splat(mean));
-    return fma(deviation, deviation, total);
-  });
-  return {mean, sum(squares) / width};
+  if (rms) return {0, sum(sums.squares) / width};
+  return central_moments(sums, width, [=](float centre) { return sums_about(centre, y, width); });
+}
+
+template <class X, class R>
+void add_gated(Row<R> residual, Row<X> x, const NormArgs& args, const float* gate, Row<R> out) {
+  const int64_t width = args.x.size[2];
+  const auto add = [=](auto update) {
+    for_columns(width, [=](auto columns) {
+      columns.prefetch(residual.next), columns.prefetch(out.next);
+      columns.write(out.now, fma(columns.read(gate), update(columns.read(x.now)), columns.read(residual.now)));
+    });
+  };
+  if (args.x_norm == Norm::none) return add([](Vec v) { return v; });
+  const Moments moments = moments_of(x.now, width, args.x_norm == Norm::rms, x.next);
+  const Vec mean = splat(moments.mean), factor = splat(1 / sqrtf(moments.variance + args.x_eps));
+  add([=](Vec v) { return (v - mean) * factor; });
 }
 
 template <class In, class X, class Out>
@@ -136,7 +137,7 @@ void run(const NormArgs& args, Share share) {
       continue;
     }
     const Row<R> residual(args.residual, batch, token), stored(args.residual_out, batch, token);
-    add_gated(residual, x, coefficients.gate, width, stored);
+    add_gated(residual, x, args, coefficients.gate, stored);
     if (args.out.data) write(stored.now);
   }
 }

@@ -96,6 +96,45 @@ def test_fp32_residual_beyond_the_fp16_range(backend):
     checks.residual_norm_modulate(backend, random(1, 4, 96) * 1e5, random(1, 4, 96).half(), random(96) * 1e5)
 
 
+@pytest.mark.parametrize("width", [100, 1536, 20001])
+def test_constant_and_huge_rows_are_as_exact_as_eager(backend, width):
+    x = checks.hard_rows(min(width, 1536)).repeat(1, 14)[None, :, :width].clone()
+    x[:, 4:6] *= min(1536 / width, 1)  # Or eager's sums would overflow too.
+    zeros = torch.zeros_like(x)
+    for result in (
+        ops.norm_modulate(x, backend=backend),
+        ops.residual_norm_modulate(zeros, x, backend=backend)[0],
+        ops.gated_residual(zeros, x, x_norm="layer", backend=backend),
+    ):
+        assert not result[0, :4].any()
+        checks.assert_as_exact_as_eager_layer_norm(result, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1536, 5120])
+def test_constant_16_bit_rows_give_their_shift(backend, dtype, width):
+    x, shift = (torch.randn(1, 6, 1) * 3000).to(dtype).repeat(1, 1, width), random(width, dtype=dtype)
+    assert (ops.norm_modulate(x, random(width), shift.float(), backend=backend) == shift).all()
+
+
+@pytest.mark.parametrize("x_norm", ["rms", "layer"])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(127, torch.float16), (3840, torch.bfloat16), (2049, torch.float32), (16392, torch.bfloat16)]
+)
+def test_a_norm_before_the_gate(backend, x_norm, width, dtype):
+    residual, x = (amid_nans(random(1, 2, width, dtype=dtype), 8) for _ in range(2))
+    gate, scale, x_weight = (amid_nans(random(width), 8) for _ in range(3))
+    checks.gated_residual(backend, residual.float(), x, x_norm=x_norm)
+    options = {"x_norm": x_norm, "x_weight": x_weight.to(dtype), "x_eps": 0.5, "rms": x_norm == "layer"}
+    checks.residual_norm_modulate(backend, residual, x, gate, scale, **options, out=(residual, x))
+
+
+def test_x_weight_alone_and_with_a_gate_for_each_frame(backend):
+    residual, x, gate = random(2, 6, 40), random(2, 6, 40), random(2, 3, 40)
+    checks.gated_residual(backend, residual, x, x_weight=amid_nans(random(40)))
+    checks.gated_residual(backend, residual, x, gate, x_norm="rms", x_weight=random(40))
+
+
 def test_large_mean_does_not_cancel(backend):
     x = torch.randn(1, 4, 1000) + 3000
     exact = torch.nn.functional.layer_norm(x.double(), [1000], eps=1e-6)

@@ -70,6 +70,22 @@ def test_a_compiled_out_keeps_an_offset_that_varies(compiler):
         torch.testing.assert_close(ours, expected)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_start_and_other_ranks_compile_once(compiler):
+    def layer(x, table, cos, sin, start):
+        q = ops.norm_rope(x, table[0], cos, sin, bias=table[1], norm="layer", per_channel=True, start=start)
+        residual = x.clone()
+        normed, _ = ops.residual_norm_modulate(residual, q, table, x[:, :, :1], x_norm="rms", out=(None, residual))
+        return ops.geglu(normed.flatten(0, 2), gate="second", approximate="none"), residual
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens, length, start in ((9, 4, 5), (11, 5, 2), (17, 6, 0)):
+        inputs = random(2, tokens, 3, 16), random(2, 16), *angles(length, 16), start
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
 def test_compiles_with_masks_indices_and_gradients():
     def masked(x, table, index, kv_lens, mask):
         q = ops.norm_modulate(x, table, index=index).unflatten(-1, (2, -1))

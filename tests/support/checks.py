@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from ditfuse.triton_kernels.tilings import attention_tilings
 
 from ditfuse import ops
 from ditfuse.errors import BackendError
 from ditfuse.ops import _cards
+from ditfuse.triton_kernels.tilings import attention_tilings
 from support import formulas
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -58,19 +58,30 @@ def gated_residual(backend, *args, out=None, **kwargs):
 
 
 def residual_norm_modulate(backend, residual, x, gate=None, scale=None, shift=None, *, out=None, **kwargs):
-    expected = Expected(formulas.gated_residual, residual, x, gate, index=kwargs.get("index"))
-    normed, stored = ops.residual_norm_modulate(residual, x, gate, scale, shift, **kwargs, backend=backend, out=out)
+    of_x = {name: kwargs.pop(name) for name in ("x_norm", "x_weight", "x_eps") if name in kwargs}
+    expected = Expected(formulas.gated_residual, residual, x, gate, index=kwargs.get("index"), **of_x)
+    tensors = residual, x, gate, scale, shift
+    normed, stored = ops.residual_norm_modulate(*tensors, **kwargs, **of_x, backend=backend, out=out)
     expected.check(stored)
     Expected(formulas.norm_modulate, stored, scale, shift, **kwargs).check(normed, x.dtype)
     assert all(given is None or given is made for given, made in zip(out or (), (normed, stored), strict=False))
 
 
 def qk_norm_rope(backend, q, k, q_weight=None, k_weight=None, cos=None, sin=None, *, out=None, **kwargs):
-    expected = [Expected(formulas.norm_rope, x, w, cos, sin, **kwargs) for x, w in ((q, q_weight), (k, k_weight))]
+    shared = {name: value for name, value in kwargs.items() if not name.endswith("_bias")}
+    sides = (q, q_weight, kwargs.get("q_bias")), (k, k_weight, kwargs.get("k_bias"))
+    expected = [Expected(formulas.norm_rope, x, weight, cos, sin, bias=bias, **shared) for x, weight, bias in sides]
     results = ops.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, **kwargs, backend=backend, out=out)
     for wanted, result, given in zip(expected, results, out or (None, None), strict=True):
         wanted.check(result)
         assert given is None or given is result
+
+
+def norm_rope(backend, *args, out=None, **kwargs):
+    expected = Expected(formulas.norm_rope, *args, **kwargs)
+    result = ops.norm_rope(*args, **kwargs, backend=backend, out=out)
+    expected.check(result)
+    assert out is None or result is out
 
 
 def assert_one_fp8_rounding_from(exact, quantised):
@@ -120,6 +131,21 @@ def random(*shape, dtype=torch.float32):
 def angles(*shape):
     theta = torch.rand(shape) * 2 * math.pi
     return theta.cos(), theta.sin()
+
+
+def hard_rows(width):
+    """fp32 [rows, width], all of which eager LayerNorm gets right. The first four are constant."""
+    noise = torch.randn(width)
+    constants = [torch.full([width], value) for value in (100, 100.1, -3333.3, 1e18)]
+    return torch.stack([*constants, (1 + noise / 100) * 1e18, torch.rand(width) * 1e18, 100.1 + noise / 1000])
+
+
+def assert_as_exact_as_eager_layer_norm(result, x):
+    """Row by row, so that a hard one cannot hide behind another's error."""
+    exact, eager = (torch.nn.functional.layer_norm(t, t.shape[-1:], eps=1e-6) for t in (x.double(), x))
+    errors, eager_errors = ((t - exact).abs().amax(-1) for t in (result, eager))
+    rounding = max(torch.finfo(x.dtype).eps, 2**-21) * exact.abs().amax(-1)
+    assert (errors <= 1.01 * eager_errors + rounding).all(), (errors, eager_errors)
 
 
 class Guarded:

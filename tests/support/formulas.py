@@ -5,8 +5,12 @@ import math
 import torch
 import torch.nn.functional as F
 
+NORMS = {"rms": F.rms_norm, "layer": F.layer_norm, None: lambda x, shape, eps: x}
+
 
 def per_token(table, x, index=None):
+    if x.ndim != 3:
+        return table.reshape(len(table), *[1] * (x.ndim - 2), -1) if table.ndim == 2 < x.ndim else table
     batch, tokens, width = x.shape
     table = table.reshape(1, 1, width) if table.ndim == 1 else table.reshape(len(table), -1, width)
     if table.shape[1] == 1:
@@ -26,32 +30,60 @@ def norm_modulate(
     return F.silu(y) if silu else y
 
 
-def gated_residual(residual, x, gate=None, *, index=None):
+def gated_residual(residual, x, gate=None, *, index=None, x_norm=None, x_weight=None, x_eps=1e-6):
+    x = NORMS[x_norm](x, x.shape[-1:], eps=x_eps)
+    x = x if x_weight is None else x * x_weight
     return residual + (x if gate is None else x * per_token(gate, x, index))
 
 
-def bias_gelu(x, bias=None):
-    return F.gelu(x if bias is None else x + bias, approximate="tanh")
+def bias_gelu(x, bias=None, *, approximate="tanh"):
+    return F.gelu(x if bias is None else x + bias, approximate=approximate)
 
 
-def swiglu(x, bias=None):
-    gate, values = (x if bias is None else x + bias).chunk(2, -1)
-    return F.silu(gate) * values
+def gates_and_values(x, bias, values, gate):
+    x = x if bias is None else x + bias
+    if values is not None:
+        return x, values
+    first, second = x.chunk(2, -1)
+    return (first, second) if gate == "first" else (second, first)
 
 
-def norm_rope(x, weight=None, cos=None, sin=None, *, eps=1e-6, interleaved=True):
-    if weight is not None:
-        groups = x.reshape(*x.shape[:2], -1, len(weight))
-        x = (F.rms_norm(groups, weight.shape, eps=eps) * weight).reshape(x.shape)
+def swiglu(x, bias=None, *, values=None, gate="first"):
+    gates, values = gates_and_values(x, bias, values, gate)
+    return F.silu(gates) * values
+
+
+def geglu(x, bias=None, *, values=None, gate="first", approximate="tanh"):
+    gates, values = gates_and_values(x, bias, values, gate)
+    return F.gelu(gates, approximate=approximate) * values
+
+
+def head_norm(x, weight, bias, eps, norm, across_heads):
+    heads, width = x.shape[2:]
+    norm = norm or ("rms" if weight is not None or across_heads else None)
+    across_heads = across_heads or any(t is not None and t.shape == (heads * width,) for t in (weight, bias))
+    x = NORMS[norm](x, (heads, width) if across_heads else (width,), eps=eps)
+    x = x if weight is None else x * weight.reshape(-1, width)
+    return x if bias is None else x + bias.reshape(-1, width)
+
+
+def norm_rope(
+    x, weight=None, cos=None, sin=None, *, bias=None, eps=1e-6, interleaved=True, norm=None, across_heads=False,
+    start=None, per_channel=False,
+):  # fmt: skip
+    x = head_norm(x, weight, bias, eps, norm, across_heads)
     if cos is None:
         return x
-    pairs = cos.shape[-1]
+    cos, sin = (t if t.ndim == 4 else t.unsqueeze(-2) for t in (cos, sin))
+    pairs = cos.shape[-1] // 2 if per_channel else cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    i, j = (first, second) if per_channel else (slice(None), slice(None))
+    tokens = slice(None) if start is None else slice(start, start + cos.shape[-3])
+    a, b = x[:, tokens, :, first], x[:, tokens, :, second]
     turned = x.to(torch.promote_types(x.dtype, cos.dtype), copy=True)
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
+    turned[:, tokens, :, first] = a * cos[..., i] - b * sin[..., i]
+    turned[:, tokens, :, second] = b * cos[..., j] + a * sin[..., j]
     return turned
 
 

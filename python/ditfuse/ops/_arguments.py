@@ -10,6 +10,8 @@ from ..errors import InputError
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+# The order is that of Norm in csrc/common/arguments.h.
+NORMS = (None, "rms", "layer")
 
 OutPair = tuple[Tensor | None, Tensor | None] | None
 
@@ -42,15 +44,28 @@ def check_input(name: str, tensor: Tensor, axes: str) -> None:
         raise shape_error(name, tensor, f"[{', '.join(axes)}]")
 
 
+def check_rows(name: str, tensor: Tensor) -> None:
+    """As `check_input`, for an op that takes any rank."""
+    check_tensor(name, tensor)
+    if not tensor.ndim:
+        raise shape_error(name, tensor, "[..., C]")
+
+
+def code_of(name: str, choice: str | None, choices: tuple[str | None, ...]) -> int:
+    if choice not in choices:
+        raise InputError(f"{name} is {choice!r}; it must be {' or '.join(map(repr, choices))}")
+    return choices.index(choice)
+
+
 def check_keys(name: str, k: Tensor, q: Tensor) -> None:
     check_tensor(name, k, q.device, (q.dtype,))
     if k.ndim != 4 or k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
         raise shape_error(name, k, f"[{q.shape[0]}, length, heads, {q.shape[3]}], to match q")
 
 
-def check_eps(eps: float) -> None:
+def check_eps(eps: float, name: str = "eps") -> None:
     if not eps >= 0:
-        raise InputError(f"eps is {eps}; it must be 0 or more")
+        raise InputError(f"{name} is {eps}; it must be 0 or more")
 
 
 def split_out(out: Any) -> tuple[Any, Any]:

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ._any_rank import at_any_rank, has_three_axes
 from ._arguments import (
     INDEX_DTYPES,
+    NORMS,
     check_eps,
     check_given,
     check_input,
+    check_rows,
     check_tensor,
+    code_of,
     shape_error,
     split_out,
     upcast,
@@ -42,26 +46,29 @@ def norm_modulate(
 ) -> Any:
     """(norm(x) * weight + bias) * (1 + scale) + shift, with LayerNorm, or RMSNorm when `rms`.
 
-    x is [B, S, C]. scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
-    tokens, unless `index` ([S] or [B|1, S]) names each token's row. Without `normalize`, norm(x) is x. With `silu`,
-    that comes last. Given an `Fp8` or an `Int8` as `out`, the result is quantised on its way there.
+    For x of [B, S, C], scale and shift are [C], [B|1, C] or [B|1, G, C]. Row g serves the g-th of G equal runs of
+    tokens, unless `index` ([S] or [B|1, S]) names each token's row. For x of any other rank they are [C], or have
+    x's rank and broadcast against it, or from rank 4 on are [B|1, C].
+
+    Without `normalize`, norm(x) is x. With `silu`, that comes last. Given an `Fp8` or an `Int8` as `out`, the result is
+    quantised on its way there.
     """
     values, scales, group = split_quantized(out)
-    tensors = x, None, None, scale, shift, weight, bias, index, values, None, scales
+    tensors = x, None, None, scale, shift, weight, bias, index, None, values, None, scales
     call = NormCall(*tensors, eps, rms, normalize, silu, group)
-    normed = NORM(call, backend)[0]
+    normed = (NORM if has_three_axes(x) else _at_any_rank)(call, backend)[0]
     return normed if scales is None else out
 
 
 def quantize_fp8(x: Tensor, *, backend: str | None = None) -> Fp8:
-    """x, [B, S, C], in fp8 with a scale for each token."""
-    check_input("x", x, "BSC")
+    """x, [..., C], in fp8 with a scale for each token."""
+    check_rows("x", x)
     return norm_modulate(x, normalize=False, backend=backend, out=Fp8.empty_like(x))
 
 
 def quantize_int8(x: Tensor, group: int | None = None, *, backend: str | None = None) -> Int8:
-    """x, [B, S, C], rotated in groups of columns and rounded to int8, with a scale for each token."""
-    check_input("x", x, "BSC")
+    """x, [..., C], rotated in groups of columns and rounded to int8, with a scale for each token."""
+    check_rows("x", x)
     return norm_modulate(x, normalize=False, backend=backend, out=Int8.empty_like(x, group))
 
 
@@ -71,12 +78,21 @@ def gated_residual(
     gate: Tensor | None = None,
     *,
     index: Tensor | None = None,
+    x_norm: str | None = None,
+    x_weight: Tensor | None = None,
+    x_eps: float = 1e-6,
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """residual + gate * x, in the residual's dtype. gate is laid out like `norm_modulate`'s scale."""
+    """residual + gate * (norm(x) * x_weight), in the residual's dtype. gate is laid out like `norm_modulate`'s scale.
+
+    `x_norm` is "rms" or "layer". Without it, norm(x) is x.
+    """
     check_given("residual", residual)
-    return NORM(NormCall(x, residual, gate, None, None, None, None, index, None, out, normed=False), backend)[0]
+    code = 0 if x_norm is None else code_of("x_norm", x_norm, NORMS)
+    tensors = x, residual, gate, None, None, None, None, index, x_weight, None, out, None
+    call = NormCall(*tensors, 0.0, False, True, False, 0, code, x_eps, False)
+    return (NORM if has_three_axes(x) else _at_any_rank)(call, backend)[0]
 
 
 def residual_norm_modulate(
@@ -91,6 +107,9 @@ def residual_norm_modulate(
     eps: float = 1e-6,
     rms: bool = False,
     index: Tensor | None = None,
+    x_norm: str | None = None,
+    x_weight: Tensor | None = None,
+    x_eps: float = 1e-6,
     backend: str | None = None,
     out: tuple[Tensor | Fp8 | Int8 | None, Tensor | None] | None = None,
 ) -> tuple[Any, Tensor]:
@@ -101,8 +120,10 @@ def residual_norm_modulate(
     check_given("residual", residual)
     first, second = split_out(out)
     values, scales, group = split_quantized(first)
-    call = NormCall(x, residual, gate, scale, shift, weight, bias, index, values, second, scales, eps, rms, group=group)
-    normed, stored, *_ = NORM(call, backend)
+    code = 0 if x_norm is None else code_of("x_norm", x_norm, NORMS)
+    tensors = x, residual, gate, scale, shift, weight, bias, index, x_weight, values, second, scales
+    call = NormCall(*tensors, eps, rms, True, False, group, code, x_eps)
+    normed, stored, *_ = (NORM if has_three_axes(x) else _at_any_rank)(call, backend)
     return normed if scales is None else first, stored
 
 
@@ -115,6 +136,7 @@ class NormCall(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     row_index: Tensor | None
+    x_weight: Tensor | None
     out: Tensor | None
     residual_out: Tensor | None
     out_scales: Tensor | None = None
@@ -123,7 +145,15 @@ class NormCall(NamedTuple):
     normalize: bool = True
     silu: bool = False
     group: int = 0
+    x_norm: int = 0  # a position in NORMS
+    x_eps: float = 0.0
     normed: bool = True
+
+
+def _at_any_rank(call: NormCall, backend: str | None) -> list[Tensor]:
+    if call.row_index is not None:
+        raise shape_error("x", call.x, "[B, S, C] to go with index")
+    return at_any_rank(NORM, call, backend, ("x", "residual"), ("gate", "scale", "shift"))
 
 
 def _checked(call: NormCall) -> NormCall:
@@ -132,11 +162,13 @@ def _checked(call: NormCall) -> NormCall:
     index = call.row_index
     check_input("x", x, "BSC")
     check_eps(call.eps)
+    check_eps(call.x_eps, "x_eps")
     batch, tokens, width = x.shape
     for name, tensor, shape in (
         ("residual", call.residual, x.shape),
         ("weight", call.weight, (width,)),
         ("bias", call.bias, (width,)),
+        ("x_weight", call.x_weight, (width,)),
     ):
         if tensor is not None:
             check_tensor(name, tensor, x.device)
@@ -180,12 +212,19 @@ def _per_token(table: Tensor, call: NormCall) -> Tensor:
     return table.expand(batch, -1, -1).gather(1, index)
 
 
+def normalized(y: Tensor, norm: str | None, eps: float) -> Tensor:
+    """Over the last axis, by one of NORMS."""
+    if norm == "rms":
+        return y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    return torch.nn.functional.layer_norm(y, y.shape[-1:], eps=eps) if norm else y
+
+
 class NormOp(Op):
     name = "norm_modulate"
     schema = (
         "Tensor x, Tensor? residual, Tensor? gate, Tensor? scale, Tensor? shift, Tensor? weight, Tensor? bias, "
-        "Tensor? row_index, Tensor(a!)? out, Tensor(b!)? residual_out, Tensor(c!)? out_scales, "
-        "float eps, bool rms, bool normalize, bool silu, int group, bool normed"
+        "Tensor? row_index, Tensor? x_weight, Tensor(a!)? out, Tensor(b!)? residual_out, Tensor(c!)? out_scales, "
+        "float eps, bool rms, bool normalize, bool silu, int group, int x_norm, float x_eps, bool normed"
     )
     call_type = NormCall
     outputs: ClassVar = {"out": ("x", "residual"), "residual_out": ("x", "residual"), "out_scales": ()}
@@ -204,15 +243,16 @@ class NormOp(Op):
         y = upcast(call.x)
         stored = None
         if call.residual is not None:
+            y = normalized(y, NORMS[call.x_norm], call.x_eps)
+            if call.x_weight is not None:
+                y = y * call.x_weight
             y = upcast(call.residual) + (y if call.gate is None else y * _per_token(call.gate, call))
             stored = y.to(call.residual.dtype).contiguous()
             y = upcast(stored)
         if not call.normed:
             return None, stored, None
-        if call.normalize and call.rms:
-            y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + call.eps)
-        elif call.normalize:
-            y = torch.nn.functional.layer_norm(y, y.shape[-1:], eps=call.eps)
+        if call.normalize:
+            y = normalized(y, "rms" if call.rms else "layer", call.eps)
         if call.weight is not None:
             y = y * call.weight
         if call.bias is not None:
@@ -239,6 +279,8 @@ class NormOp(Op):
     def variant(self, call: NormCall) -> tuple:
         flags = {"rms": call.rms, "unnormalized": not (call.normalize and call.normed), "silu": call.silu}
         named = [name for name, value in flags.items() if value]
+        if call.x_norm:
+            named.append(f"x_{NORMS[call.x_norm]}")
         return call.x.shape[2], *named, *quantized_variant(call.out_scales, call.group)
 
     def sample_kind(self, call: NormCall) -> tuple:
@@ -257,7 +299,8 @@ class NormOp(Op):
         weight = draw(call.weight)
         bias = draw(call.bias)
         index = draw(call.row_index, batch, tokens, below=rows)
-        return NormCall._make((x, residual, gate, scale, shift, weight, bias, index, *outs, 1e-2, *call[12:]))
+        tensors = x, residual, gate, scale, shift, weight, bias, index, draw(call.x_weight), *outs
+        return NormCall._make((*tensors, *call[len(tensors) :]))._replace(eps=1e-2, x_eps=2e-2)
 
 
 NORM = NormOp(cpu=cpu_backend("norm_modulate"), **gpu_backends("norm_modulate"), **triton_backends("norm_modulate"))
