@@ -13,6 +13,9 @@ from triton.language import tensor
 from .launching import current_architecture
 from .tilings import ROW_VARIANTS
 
+# Positions in NORMS of ops/_arguments.py, where 0 is no norm.
+RMS_NORM, LAYER_NORM = tl.constexpr(1), tl.constexpr(2)
+
 
 @triton.jit
 def read_row(row: tensor, columns: tensor, WIDTH: tl.constexpr) -> tensor:

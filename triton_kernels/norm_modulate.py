@@ -1,4 +1,5 @@
-"""residual_out = residual + gate * x;  out = (norm(residual_out, or else x) * weight + bias) * (1 + scale) + shift
+"""residual_out = residual + gate * (x_norm(x) * x_weight)
+out = (norm(residual_out, or else x) * weight + bias) * (1 + scale) + shift
 
 One program a token. A row that fits in registers is read once; a wider one is walked in pieces.
 """
@@ -8,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
+from .common import RMS_NORM, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
 from .launching import Launch
 from .quantized_rows import largest_magnitude, rotated, scale_for, strided_output, write_row
 
@@ -24,12 +25,58 @@ def _table_row(rows: tensor, token: tensor, tokens: tensor, named_row: tensor) -
 
 
 @triton.jit
-def _input(
-    x: tensor, residual: tensor, gate: tensor, stored: tensor, columns: tensor, poison: tensor, WIDTH: tl.constexpr
+def _normalized(
+    y: tensor, columns: tensor, eps: tensor, poison: tensor, RMS: tl.constexpr, WIDTH: tl.constexpr
+) -> tensor:
+    """For a whole row, with zeros past its end."""
+    if not RMS:
+        mean = tl.div_rn(tl.sum(y), WIDTH * 1.0)
+        y = tl.where(columns < WIDTH, y - mean, 0.0)
+    variance = tl.sum(y * y) / WIDTH
+    # Beside so small a spread the mean's rounding error would show: a constant row has no other. So take it out.
+    if not RMS and mean * mean > variance:
+        y = tl.where(columns < WIDTH, y - tl.div_rn(tl.sum(y), WIDTH * 1.0), 0.0)
+        variance = tl.sum(y * y) / WIDTH
+    return y * (tl.rsqrt(variance + eps) * poison)
+
+
+@triton.jit
+def _sum_about(mean: tensor, row: tensor, SQUARED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tensor:
+    columns, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        y = tl.where(start + columns < WIDTH, read_row(row, start + columns, WIDTH) - mean, 0.0)
+        total += y * y if SQUARED else y
+    return tl.sum(total)
+
+
+@triton.jit
+def _mean_and_factor(
+    row: tensor, total: tensor, eps: tensor, RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tensor:
+    """As `_normalized`, for a row in memory whose sum is `total`."""
+    mean = 0.0 if RMS else tl.div_rn(total, WIDTH * 1.0)
+    variance = _sum_about(mean, row, True, WIDTH, BLOCK) / WIDTH
+    if not RMS and mean * mean > variance:
+        mean += tl.div_rn(_sum_about(mean, row, False, WIDTH, BLOCK), WIDTH * 1.0)
+        variance = _sum_about(mean, row, True, WIDTH, BLOCK) / WIDTH
+    return mean, tl.rsqrt(variance + eps)
+
+
+@triton.jit
+def _added(
+    y: tensor,
+    x_weight: tensor,
+    residual: tensor,
+    gate: tensor,
+    stored: tensor,
+    columns: tensor,
+    poison: tensor,
+    WIDTH: tl.constexpr,
 ) -> tensor:
     """What is to be normed, after storing the new residual if there is one."""
-    y = read_row(x, columns, WIDTH)
     if residual is not None:
+        if x_weight is not None:
+            y *= read_row(x_weight, columns, WIDTH)
         if gate is not None:
             y *= read_row(gate, columns, WIDTH) * poison
         y = (read_row(residual, columns, WIDTH) + y).to(stored.dtype.element_ty)
@@ -71,8 +118,9 @@ def norm_modulate_kernel(
     shift: tensor, shift_batch: tl.int64, shift_row: tl.int64,
     gate_rows: tl.int64, scale_rows: tl.int64, shift_rows: tl.int64,
     out_scales: tensor, out_scales_batch: tl.int64, out_scales_token: tl.int64,
-    index: tensor, index_batch: tl.int64, weight: tensor, bias: tensor, tokens: tl.int64, eps: tl.float32,
-    RMS: tl.constexpr, NORMALIZE: tl.constexpr, SILU: tl.constexpr, GROUP: tl.constexpr,
+    index: tensor, index_batch: tl.int64, weight: tensor, bias: tensor, x_weight: tensor,
+    tokens: tl.int64, eps: tl.float32, x_eps: tl.float32,
+    X_NORM: tl.constexpr, RMS: tl.constexpr, NORMALIZE: tl.constexpr, SILU: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -102,29 +150,33 @@ def norm_modulate_kernel(
 
     columns, row_scale = tl.arange(0, BLOCK), None
     if WIDTH <= BLOCK:
-        y = _input(x, residual, gate, stored, columns, poison, WIDTH)
+        y = read_row(x, columns, WIDTH)
+        if X_NORM:
+            y = _normalized(y, columns, x_eps, 1.0, X_NORM == RMS_NORM, WIDTH)
+        y = _added(y, x_weight, residual, gate, stored, columns, poison, WIDTH)
         if out is not None:
-            if NORMALIZE and not RMS:
-                y = tl.where(columns < WIDTH, y - tl.div_rn(tl.sum(y), WIDTH * 1.0), 0.0)
-            y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * poison if NORMALIZE else poison
+            y = _normalized(y, columns, eps, poison, RMS, WIDTH) if NORMALIZE else y * poison
             y = rotated(_modulated(y, weight, bias, scale, shift, columns, SILU, WIDTH), GROUP)
             if out_scales is not None:
                 row_scale = scale_for(largest_magnitude(y, columns, WIDTH), GROUP)
             write_row(out, y, row_scale, columns, WIDTH)
     else:
+        if X_NORM:
+            x_total = 0.0 if X_NORM == RMS_NORM else _sum_about(0.0, x, False, WIDTH, BLOCK)
+            x_mean, x_factor = _mean_and_factor(x, x_total, x_eps, X_NORM == RMS_NORM, WIDTH, BLOCK)
         total = tl.zeros([BLOCK], tl.float32)
         for start in range(0, WIDTH, BLOCK):
-            total += _input(x, residual, gate, stored, start + columns, poison, WIDTH)
+            y = read_row(x, start + columns, WIDTH)
+            if X_NORM:
+                y = tl.where(start + columns < WIDTH, (y - x_mean) * x_factor, 0.0)
+            total += _added(y, x_weight, residual, gate, stored, start + columns, poison, WIDTH)
         if out is not None:
             tl.debug_barrier()  # The residual just stored is read back, perhaps by other threads.
             source = x if residual is None else stored
-            mean, factor = 0.0 if RMS or not NORMALIZE else tl.div_rn(tl.sum(total), WIDTH * 1.0), poison
+            mean, factor = 0.0, poison
             if NORMALIZE:
-                total = tl.zeros([BLOCK], tl.float32)
-                for start in range(0, WIDTH, BLOCK):
-                    y = tl.where(start + columns < WIDTH, read_row(source, start + columns, WIDTH) - mean, 0.0)
-                    total += y * y
-                factor *= tl.rsqrt(tl.sum(total) / WIDTH + eps)
+                mean, factor = _mean_and_factor(source, tl.sum(total), eps, RMS, WIDTH, BLOCK)
+                factor *= poison
             if out_scales is not None:
                 largest = 0
                 for start in range(0, WIDTH, BLOCK):
@@ -149,6 +201,7 @@ def prepare(
     weight: Tensor | None,
     bias: Tensor | None,
     index: Tensor | None,
+    x_weight: Tensor | None,
     out: Tensor | None,
     residual_out: Tensor | None,
     out_scales: Tensor | None,
@@ -157,6 +210,8 @@ def prepare(
     normalize: bool,
     silu: bool,
     group: int,
+    x_norm: int,
+    x_eps: float,
     normed: bool,
     variant: str | None = None,
 ) -> Launch:
@@ -172,7 +227,8 @@ def prepare(
         *(argument for t in (residual_out, *tables) for argument in strided(t, 2, unit)),
         *(1 if table is None else table.shape[1] for table in tables),
         *(*strided(out_scales, 2), *strided(index, 1)),
-        *(weight, bias, tokens, eps),
+        *(weight, bias, x_weight, tokens, eps, x_eps),
+        X_NORM=x_norm,
         RMS=rms,
         NORMALIZE=normalize,
         SILU=silu,

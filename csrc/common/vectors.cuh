@@ -111,6 +111,16 @@ DITFUSE_DEVICE float gelu(float x) {
   return x * fast_inverse(1 + fast_exp2(x * (kGeluLinear * -kLog2E + kGeluCubic * -kLog2E * (x * x))));
 }
 
+// As in cpu/exponential.h. A NaN fails the comparison, and so stays.
+DITFUSE_DEVICE float exact_gelu(float x) {
+  constexpr float kTail[] = DITFUSE_NORMAL_TAIL;
+  const float a = fminf(fabsf(x), kTailEnd);
+  float p = kTail[0];
+#pragma unroll
+  for (unsigned i = 1; i < sizeof(kTail) / sizeof(float); ++i) p = p * a + kTail[i];
+  return (x < 0 ? 0 : x) - a * fast_exp2(p * a - 1);
+}
+
 // For weights and tables, which are small and cached, so their dtype is not worth a kernel of its own.
 template <int N>
 DITFUSE_DEVICE Floats<N> load_any(const char* row, DType dtype, int64_t column) {

@@ -1,4 +1,4 @@
-// Bias and GELU, or bias and SwiGLU, in one pass. One block a token.
+// Bias and GELU, SwiGLU or GEGLU, in one pass. One block a token.
 #include "gpu/kernels.h"
 #include "gpu/rows.cuh"
 
@@ -15,6 +15,17 @@ DITFUSE_DEVICE Floats<N> biased(const Stored<T, N>& stored, const View& bias, in
   return y;
 }
 
+template <int N>
+DITFUSE_DEVICE void activate(Floats<N>& y, Nonlinearity function) {
+  const auto apply = [&](auto of_one) {
+#pragma unroll
+    for (float& value : y.at) value = of_one(value);
+  };
+  if (function == Nonlinearity::silu) return apply([](float value) { return silu(value); });
+  if (function == Nonlinearity::gelu_erf) return apply([](float value) { return exact_gelu(value); });
+  apply([](float value) { return gelu(value); });
+}
+
 // kOut is fp8 or i8 for such a result, and otherwise unused.
 template <class T, DType kOut, int N>
 __global__ void __launch_bounds__(kMaxThreads) activation_kernel(const ActivationArgs args) {
@@ -22,13 +33,13 @@ __global__ void __launch_bounds__(kMaxThreads) activation_kernel(const Activatio
   const T *x = row_of<T>(args.x, batch, token), *values = row_of<T>(args.values, batch, token);
   const auto result = [&](int64_t column) {
     Floats<N> y = biased(load<N>(x + column), args.bias, column);
+    // Loaded first, so that it is on its way while the function is worked out.
+    const Stored<T, N> stored = values ? load<N>(values + column) : Stored<T, N>{};
+    activate(y, args.function);
     if (values) {
-      const Floats<N> other = biased(load<N>(values + column), args.values_bias, column);
+      const Floats<N> other = biased(stored, args.values_bias, column);
 #pragma unroll
-      for (int i = 0; i < N; ++i) y.at[i] = silu(y.at[i]) * other.at[i];
-    } else {
-#pragma unroll
-      for (float& value : y.at) value = gelu(value);
+      for (int i = 0; i < N; ++i) y.at[i] *= other.at[i];
     }
     return y;
   };

@@ -51,6 +51,7 @@ int launch_form(const ActivationArgs& args, void* stream) {
 
 int specialised(const ActivationArgs& args, void* stream) {
   if (args.x.dtype != DType::bf16 || args.bias.data || args.out.dtype == DType::i8) return kDoesNotFit;
+  if (args.function != (args.values.data ? Nonlinearity::silu : Nonlinearity::gelu_tanh)) return kDoesNotFit;
   return args.out_scales.data ? launch_form<true>(args, stream) : launch_form<false>(args, stream);
 }
 

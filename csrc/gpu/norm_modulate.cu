@@ -8,6 +8,35 @@ namespace {
 // Vectors that a thread holds. Their loads overlap, which is what keeps the memory bus busy.
 constexpr int kHeld = 4;
 
+// A norm is (y - mean) * factor.
+struct Normalizer {
+  float mean = 0, factor = 1;
+};
+
+// for_all(body) calls body(values, column) for this thread's part of the row. Takes four slots from kSlot on.
+template <int kSlot, class ForAll>
+DITFUSE_DEVICE Normalizer normalizer_of(ForAll for_all, float width, bool rms, float eps) {
+  float mean = 0;
+  const auto own_sum = [&](auto term) {
+    float sum = 0;
+    for_all([&](const auto& y, int64_t) {
+#pragma unroll
+      for (float value : y.at) sum += term(value - mean);
+    });
+    return sum;
+  };
+  const auto plain = [](float deviation) { return deviation; };
+  const auto squared = [](float deviation) { return deviation * deviation; };
+  if (!rms) mean = block_sum<kSlot>(own_sum(plain)) / width;
+  float variance = block_sum<kSlot + 1>(own_sum(squared)) / width;
+  // Beside so small a spread the mean's rounding error would show: a constant row has no other. So take it out.
+  if (!rms && mean * mean > variance) {
+    mean += block_sum<kSlot + 2>(own_sum(plain)) / width;
+    variance = block_sum<kSlot + 3>(own_sum(squared)) / width;
+  }
+  return {mean, rsqrtf(variance + eps)};
+}
+
 // The rows of one token. X is x's type and R the residual's, or X again without one.
 template <class X, class R, bool kResidual, int N>
 struct Token {
@@ -40,9 +69,11 @@ struct Token {
   }
 
   // Stores the new residual, and returns it as stored.
-  __device__ Stored<R, N> add(const Stored<X, N>& update, const Stored<R, N>& before, int64_t column) const {
-    Floats<N> sum = widened(before), gates;
-    const Floats<N> values = widened(update);
+  __device__ Stored<R, N> add(const Stored<X, N>& update, const Stored<R, N>& before, Normalizer x_norm,
+                              int64_t column) const {
+    Floats<N> sum = widened(before), values = widened(update), gates;
+    if (args.x_norm != Norm::none) normalize(values, x_norm);
+    apply(values, args.x_weight.data, args.x_weight.dtype, column, [](float a, float b) { return a * b; });
     if (gate) gates = load_any<N>(gate, args.gate.dtype, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum.at[i] += values.at[i] * (gate ? gates.at[i] * poison : 1);
@@ -56,9 +87,13 @@ struct Token {
     return widened(load<N>((kResidual ? stored : reinterpret_cast<const R*>(x)) + column));
   }
 
-  __device__ Floats<N> modulated(Floats<N> y, float mean, float factor, int64_t column) const {
+  __device__ static void normalize(Floats<N>& y, Normalizer norm) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) y.at[i] = (y.at[i] - mean) * factor;
+    for (float& value : y.at) value = (value - norm.mean) * norm.factor;
+  }
+
+  __device__ Floats<N> modulated(Floats<N> y, Normalizer norm, int64_t column) const {
+    normalize(y, norm);
     apply(y, args.weight.data, args.weight.dtype, column, [](float a, float b) { return a * b; });
     apply(y, args.bias.data, args.bias.dtype, column, [](float a, float b) { return a + b; });
     apply(y, scale, args.scale.dtype, column, [](float a, float b) { return a * (1 + b); });
@@ -97,10 +132,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const Nor
     Stored<X, N> updates[kHeld];
     for_held(
         [&](int i, int column) { updates[i] = load<N>(token.x + column), held[i] = load<N>(token.residual + column); });
-    for_held([&](int i, int column) { held[i] = token.add(updates[i], held[i], column); });
+    const auto for_all_updates = [&](auto body) {
+      for_held([&](int i, int column) { body(widened(updates[i]), column); });
+#pragma unroll 1
+      for (int64_t column = overflow; column < width; column += step) body(widened(load<N>(token.x + column)), column);
+    };
+    Normalizer x_norm;
+    if (args.x_norm != Norm::none)
+      x_norm = normalizer_of<4>(for_all_updates, width, args.x_norm == Norm::rms, args.x_eps);
+    for_held([&](int i, int column) { held[i] = token.add(updates[i], held[i], x_norm, column); });
 #pragma unroll 1
     for (int64_t column = overflow; column < width; column += step) {
-      token.add(load<N>(token.x + column), load<N>(token.residual + column), column);
+      token.add(load<N>(token.x + column), load<N>(token.residual + column), x_norm, column);
     }
     if (!token.out) return;
   } else {
@@ -113,38 +156,25 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_modulate_kernel(const Nor
 #pragma unroll 1
     for (int64_t column = overflow; column < width; column += step) body(token.read_again(column), column);
   };
-  float mean = 0, squares = 0;
-  if (args.normalize && !args.rms) {
-    for_all([&](const Floats<N>& y, int64_t) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) mean += y.at[i];
-    });
-    mean = block_sum<0>(mean) / static_cast<float>(width);
-  }
-  float factor = token.poison;
-  if (args.normalize) {
-    for_all([&](const Floats<N>& y, int64_t) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) squares += (y.at[i] - mean) * (y.at[i] - mean);
-    });
-    factor *= rsqrtf(block_sum<1>(squares) / static_cast<float>(width) + args.eps);
-  }
+  Normalizer norm;
+  if (args.normalize) norm = normalizer_of<0>(for_all, width, args.rms, args.eps);
+  norm.factor *= token.poison;
   if constexpr (kOut == DType::fp8 || kOut == DType::i8) {
     const unsigned tokens = args.x.size[1];
     float* scale = row_of<float>(args.out_scales, blockIdx.x / tokens, blockIdx.x % tokens);
-    const auto result = [&](int64_t column) { return token.modulated(token.read_again(column), mean, factor, column); };
+    const auto result = [&](int64_t column) { return token.modulated(token.read_again(column), norm, column); };
     write_quantized<kOut, N>(result, width, args.group, token.out, scale);
   } else {
     X* out = reinterpret_cast<X*>(token.out);
-    for_all([&](const Floats<N>& y, int64_t column) {
-      store(out + column, rounded<X>(token.modulated(y, mean, factor, column)));
-    });
+    for_all(
+        [&](const Floats<N>& y, int64_t column) { store(out + column, rounded<X>(token.modulated(y, norm, column))); });
   }
 }
 
 template <class X, class R, bool kResidual, DType kOut = DType::f32>
 int launch_for(const NormArgs& args, void* stream) {
-  bool wide = args.x.size[2] % kWide == 0 && rows_aligned(args.weight, 1) && rows_aligned(args.bias, 1);
+  bool wide = args.x.size[2] % kWide == 0 && rows_aligned(args.weight, 1) && rows_aligned(args.bias, 1) &&
+              rows_aligned(args.x_weight, 1);
   const View* rows[] = {&args.x, &args.residual, &args.gate, &args.scale, &args.shift, &args.out, &args.residual_out};
   for (const View* view : rows) wide = wide && rows_aligned(*view, 3);
   const int64_t per_thread = kHeld * (wide ? kWide : 1);

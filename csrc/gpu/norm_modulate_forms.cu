@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Here::kThreads) norm_form_kernel(const Params<
   if constexpr (kForm & kLayerNorm) {
     float sum = 0;
     for_held(y, [&](float value) { sum += value; });
-    const float mean = token_mean<Here, 0>(sum);
+    const float mean = exact_token_mean<Here, 0>(sum);
     for_held(y, [&](float& value) { value -= mean; });
   }
   if constexpr (kForm & (kLayerNorm | kRmsNorm)) {
@@ -175,6 +175,7 @@ int specialised(const NormArgs& args, void* stream) {
   const auto tables = {&args.gate, &args.scale, &args.shift}, affine = {&args.weight, &args.bias};
   const bool normed = args.out.data && args.normalize, indexed = args.index.data && table_rows(args) > 1;
   bool fits = all_are(DType::bf16, {&args.x, &args.residual}) && !args.silu;
+  fits &= args.x_norm == Norm::none && !args.x_weight.data;
   fits &= normed || !args.out.data || !args.residual.data;
   fits &= args.out.dtype != DType::i8 || args.group == kLanes * kWide;
   fits &= !indexed || args.index.dtype == DType::i32;

@@ -93,9 +93,23 @@ DITFUSE_DEVICE Value over_groups(Value value, Combine combine) {
 }
 
 template <class Here, int Slot>
-DITFUSE_DEVICE float token_mean(float value) {
+DITFUSE_DEVICE float token_sum(float value) {
   const auto add = [](float a, float b) { return a + b; };
-  return over_groups<Here::kGroups, Slot>(group_sum(value, kLanes), add) * (1.0f / Here::kWidth);
+  return over_groups<Here::kGroups, Slot>(group_sum(value, kLanes), add);
+}
+
+template <class Here, int Slot>
+DITFUSE_DEVICE float token_mean(float value) {
+  return token_sum<Here, Slot>(value) * (1.0f / Here::kWidth);
+}
+
+// For a mean that is subtracted, and must leave nothing of a constant row. Sums of bf16 values that lie close together
+// are exact, so only the reciprocal's error has to be taken out, in fewer instructions than a division has.
+template <class Here, int Slot>
+DITFUSE_DEVICE float exact_token_mean(float value) {
+  constexpr float kWidth = Here::kWidth;
+  const float sum = token_sum<Here, Slot>(value), mean = sum * (1 / kWidth);
+  return fmaf(fmaf(-mean, kWidth, sum), 1 / kWidth, mean);
 }
 
 template <int kHeld, class Body>

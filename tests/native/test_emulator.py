@@ -89,7 +89,7 @@ def test_a_fault_in_the_hopper_kernel_is_caught(tmp_path, monkeypatch, fault):
 
 
 def test_the_first_use_trial_runs_the_specialised_kernel_that_the_call_would(tmp_path, monkeypatch):
-    wrong = altered(tmp_path, "qk_norm_rope_forms.cu", "a * sin.at[j] + b", "a * sin.at[j] - b")
+    wrong = altered(tmp_path, "qk_norm_rope_forms.cu", "a * sin.at[of_b] + b", "a * sin.at[of_b] - b")
     emulation.install(emulation.load("cuda", wrong), monkeypatch)
     monkeypatch.setattr(ROPE, "_verdicts", {})
     (q, k, _), weight = checks.random(1, 5, 3, 24, 128).bfloat16().unbind(2), checks.random(128).bfloat16()

@@ -24,7 +24,7 @@ KERNEL_COUNTS = {
     "activation": 9,
     "attention": 12,
     "norm_form": 98,
-    "rope_form": 7,
+    "rope_form": 14,
     "activation_form": 16,
 }
 # For each 16 bytes of rows that a specialised kernel moves. An H100 has time for about 158.

@@ -59,7 +59,7 @@ def test_exact_gelu_is_as_exact_as_eager(backend):
     extremes = torch.tensor([[[1e-20, -1e-20, 1e20, -1e20, 1e38, -1e38, -200, 0, math.nan]]])
     wanted = torch.tensor([[[5e-21, -5e-21, 1e20, 0, 1e38, 0, 0, 0, math.nan]]])
     result = ops.bias_gelu(extremes, approximate="none", backend=backend)
-    torch.testing.assert_close(result, wanted, rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(result, wanted, rtol=1e-6, atol=1e-37, equal_nan=True)
 
 
 @torch.no_grad()

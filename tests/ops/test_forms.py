@@ -88,7 +88,26 @@ def test_q_and_k_in_place_in_a_fused_qkv(backend, heads, across):
     (q, k, v), weights = qkv.unbind(2), random(2, heads * 128 if across else 128, dtype=BF16)
     values = v.clone()
     checks.qk_norm_rope(backend, q, k, *weights, *angles(2, 5, 64), eps=0.1, out=(q, k))
+    assert ran_specialised()
+    checks.qk_norm_rope(backend, q, k, *weights, *random(2, 5, 128), per_channel=True, out=(q, k))
     assert ran_specialised() and torch.equal(v, values)
+
+
+@natives
+def test_a_near_miss_of_q_and_k_takes_the_general_kernel(backend):
+    (q, k), weights, rotation = random(2, 1, 2, 24, 128, dtype=BF16), random(2, 128, dtype=BF16), angles(2, 64)
+    for arguments, options in (
+        ((*weights, *rotation), {"norm": "layer"}),
+        ((*weights, *rotation), {"k_bias": weights[0]}),
+        ((*weights, *rotation), {"across_heads": True}),
+        ((*weights, *rotation), {"per_channel": True}),
+        ((*weights, *angles(1, 64)), {"start": 0}),
+        ((*weights, *angles(1, 2, 24, 64)), {}),
+        ((*random(2, 24, 128, dtype=BF16), *rotation), {}),
+        ((None, None, *rotation), {"norm": "rms"}),
+    ):
+        checks.qk_norm_rope(backend, q, k, *arguments, **options)
+        assert GPU or not ran_specialised()
 
 
 @natives
@@ -116,6 +135,9 @@ def test_a_near_miss_takes_the_general_kernel(backend):
         ((checks.amid_nans(x), table, table), {}),
     ):
         checks.norm_modulate(backend, *arguments, **options)
+        assert GPU or not ran_specialised()
+    for options in ({"x_norm": "rms"}, {"x_weight": table.flatten()}):
+        checks.gated_residual(backend, x, x, table, **options)
         assert GPU or not ran_specialised()
     checks.norm_modulate(f"{backend}/general", x, table, table)
     assert GPU or not ran_specialised()

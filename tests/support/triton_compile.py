@@ -48,10 +48,18 @@ def gated(tokens):
     ops.gated_residual(empty(2, tokens, 1536), empty(2, tokens, 1536), empty(2, 1, 1536))
 
 
-def activate(op, width, to=None):
+def normed_before_the_gate(width, x_norm):
     def call(tokens):
-        x = empty(2, tokens, width * (2 if op is ops.swiglu else 1))
-        op(x, empty(x.shape[2]), out=to and to.empty_like(x[..., :width]))
+        x, table = empty(2, tokens, width), empty(2, 1, width)
+        ops.residual_norm_modulate(x, x, table, table, x_norm=x_norm, x_weight=empty(width))
+
+    return call
+
+
+def activate(op, width, to=None, **options):
+    def call(tokens):
+        x = empty(2, tokens, width * (1 if op is ops.bias_gelu else 2))
+        op(x, empty(x.shape[2]), **options, out=to and to.empty_like(x[..., :width]))
 
     return call
 
@@ -61,6 +69,16 @@ def rope(heads, across, interleaved=True, width=128, dtype=torch.bfloat16):
         q, k, _ = empty(2, tokens, 3, heads, width, dtype=dtype).unbind(2)
         weight, cos = empty(heads * width if across else width), empty(1, tokens, width // 2, dtype=torch.float32)
         ops.qk_norm_rope(q, k, weight, weight, cos, cos, interleaved=interleaved)
+
+    return call
+
+
+def rope_by_channel(heads, width, table_heads, with_bias=False, **options):
+    def call(tokens):
+        q, k, _ = empty(2, tokens, 3, heads, width).unbind(2)
+        weight, cos = empty(heads, width), empty(1, tokens - tokens // 3, table_heads, width, dtype=torch.float32)
+        biases = {"q_bias": weight, "k_bias": weight} if with_bias else {}
+        ops.qk_norm_rope(q, k, weight, weight, cos, cos, **biases, **options, per_channel=True, start=tokens // 3)
 
     return call
 
@@ -131,6 +149,10 @@ OTHERS = {
     "rope 12 across": rope(12, across=True),
     "rope 24 halves": rope(24, across=False, interleaved=False),
     "rope 96 across fp32": rope(96, across=True, dtype=torch.float32),
+    "rope 24 by channel": rope_by_channel(24, 128, 1),
+    "rope 32 everything": rope_by_channel(32, 64, 32, with_bias=True, norm="layer", interleaved=False),
+    "norm 3840 before the gate": normed_before_the_gate(3840, "layer"),
+    "geglu 5120 exact": activate(ops.geglu, 5120, approximate="none"),
     "attention 128 causal": attend(128, causal=True),
     "attention 128 everything": attend(128, everything=True),
     "attention 64 fp16 everything": attend(64, torch.float16, everything=True),
