@@ -11,7 +11,7 @@ from ._version import __version__
 from .errors import BackendError, DecodingError, DitfuseWarning, InputError, RunError
 
 if TYPE_CHECKING:
-    from . import nn, ops
+    from . import nn, ops, rewriting
     from .patching import patch, quantize, unpatch
     from .pipelines import load
     from .runtime.output import Output
@@ -31,6 +31,7 @@ __all__ = [
     "ops",
     "patch",
     "quantize",
+    "rewriting",
     "unpatch",
 ]
 
@@ -45,7 +46,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "ops"):
+    if name in ("nn", "ops", "rewriting"):
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
         if _HOMES[name] != ".patching":

@@ -6,10 +6,11 @@ import torch
 from ditfuse import ops
 from ditfuse.errors import BackendError, InputError
 from ditfuse.ops import _dispatch, _launch_cache
+from ditfuse.ops._activation import ACTIVATION
 from ditfuse.ops._attention import ATTENTION
 from ditfuse.ops._norm import NORM
 from ditfuse.ops._rope import ROPE
-from support import backends, checks
+from support import backends, checks, formulas
 from support.checks import angles, random
 
 
@@ -17,7 +18,7 @@ from support.checks import angles, random
 def checked(monkeypatch):
     """The names of the ops whose calls took the checked path."""
     names, uncached = [], _dispatch.Op._uncached
-    for op in (NORM, ROPE, ATTENTION):
+    for op in (NORM, ROPE, ACTIVATION, ATTENTION):
         monkeypatch.setattr(op, "_launches", {})
     monkeypatch.setattr(_dispatch.Op, "_uncached", lambda op, *rest: names.append(op.name) or uncached(op, *rest))
     return names
@@ -42,6 +43,13 @@ def test_a_repeated_call_is_cached_and_right(label, checked, monkeypatch):
         checks.qk_norm_rope(backend, q, k, draw(64), draw(64), *rotation)
         checks.qk_norm_rope(backend, q, k, draw(64), draw(64), *rotation, out=(q, k))
         checks.attention(backend, q, k, v)
+        checks.gated_residual(backend, residual[0], x[0], x_norm="layer", x_weight=draw(64))
+        tables = draw(2, 1, 2, 2, 32, dtype=torch.float32)
+        options = {"bias": draw(2, 32), "norm": "layer", "start": 1, "per_channel": True}
+        checks.norm_rope(backend, draw(2, 3, 2, 32), draw(2, 32), *tables, **options)
+        checks.Expected(formulas.geglu, x, table[0], gate="second").check(
+            ops.geglu(x, table[0], gate="second", backend=backend)
+        )
     assert checked == []
 
 
@@ -63,6 +71,14 @@ def test_what_shapes_do_not_show_still_counts():
         ops.norm_modulate(x, scale.to("meta"))
     with pytest.raises(InputError, match=r"scale has shape \[7\]"):
         ops.norm_modulate(x, scale[:7])
+
+
+def test_each_option_of_a_rotation_counts():
+    x, (cos, sin) = random(1, 4, 2, 8), angles(2, 4)
+    for change in ({}, {"start": 2}, {"per_channel": True}, {"across_heads": True}, {"norm": "layer"}):
+        checks.norm_rope(None, x, None, cos, sin, **{"start": 0, **change})
+    with pytest.raises(InputError, match=r"cos has shape \[2, 4\]"):
+        ops.norm_rope(x, None, cos, sin)
 
 
 def test_an_output_that_comes_to_overlap_is_staged_or_refused():

@@ -14,6 +14,7 @@ from support.backends import GPU
 from support.checks import DTYPES, Guarded, angles, random
 
 EXAMPLES = settings(max_examples=30)
+NORMS = st.sampled_from([None, "rms", "layer"])
 
 
 def laid_out(draw, tensor):
@@ -45,6 +46,7 @@ def test_norm_over_random_shapes_and_strides(backend, data):
     tables = [optional((width,), (batch, width), (1, frames, width), (batch, frames, width), shape) for _ in range(3)]
     out = tuple(draw(st.sampled_from([None, t, laid_out(draw, t)])) for t in (x, residual))
     options = {"weight": optional((width,)), "bias": optional((width,)), "rms": draw(st.booleans()), "eps": 1e-2}
+    options |= {"x_norm": draw(NORMS), "x_weight": optional((width,)), "x_eps": 0.1}
     checks.residual_norm_modulate(backend, residual, x, *tables, **options, out=out)
 
 
@@ -61,6 +63,27 @@ def test_rope_over_random_shapes_and_strides(backend, data):
     cos, sin = (laid_out(draw, t) for t in angles(draw(st.sampled_from([1, batch])), tokens, pairs))
     out = tuple(draw(st.sampled_from([None, t, laid_out(draw, t)])) for t in (q, k))
     checks.qk_norm_rope(backend, q, k, *weights, cos, sin, interleaved=draw(st.booleans()), out=out)
+
+
+@settings(max_examples=12)
+@given(data=st.data())
+def test_the_other_forms_of_rope_over_random_shapes_and_strides(backend, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 999)))
+    batch, tokens, heads, pairs = (draw(st.integers(1, most)) for most in (2, 3, 5, 4))
+    unit = draw(st.sampled_from([1, 8]))  # Whole vectors, or not.
+    width = (2 * pairs + draw(st.integers(0, 2))) * unit
+    start = draw(st.integers(0, tokens - 1))
+    per_channel = draw(st.booleans())
+    x = laid_out(draw, random(batch, tokens, heads, width, dtype=draw(st.sampled_from(DTYPES))))
+    affine = draw(st.sampled_from([(width,), (heads, width), (heads * width,)]))
+    weight, bias = (laid_out(draw, random(*affine)) if draw(st.booleans()) else None for _ in range(2))
+    samples, table_heads = (draw(st.sampled_from([1, size])) for size in (batch, heads))
+    table = samples, draw(st.integers(1, tokens - start)), table_heads, pairs * unit * (1 + per_channel)
+    cos, sin = (laid_out(draw, random(*table)) for _ in range(2))
+    options = {"norm": draw(NORMS), "across_heads": draw(st.booleans()), "interleaved": draw(st.booleans())}
+    options |= {"bias": bias, "start": start, "per_channel": per_channel, "eps": 1e-2}
+    checks.norm_rope(backend, x, weight, cos, sin, **options, out=draw(st.sampled_from([None, x, laid_out(draw, x)])))
 
 
 @settings(max_examples=20)

@@ -15,6 +15,7 @@ from support.checks import DTYPES, random
 CPU = torch.device("cpu")
 ROWS, HEADS, BOUNDS = (1, 4, 16), (1, 4, 2, 8), torch.tensor([0, 1, 4])
 INT8, BYTES = torch.ones(16, 16, dtype=torch.int8), torch.ones(16, 16, dtype=torch.uint8)
+TURNED, CHECKERED = torch.ones(2, 2, 2, 2, 16).permute(3, 2, 1, 0, 4), (2, 1, 2, 1, 16)
 # A function, and its arguments or their shapes.
 CALLS = {
     "norm": (lambda x, s, w, out: ops.norm_modulate(x, s, weight=w, out=out), ROWS, (16,), (16,), ROWS),
@@ -23,6 +24,15 @@ CALLS = {
     "rope": (ops.qk_norm_rope, HEADS, HEADS, (8,), (8,), (4, 4), torch.ones(4, 4).half()),
     "gelu": (ops.bias_gelu, ROWS, (16,)),
     "swiglu": (ops.swiglu, ROWS, (16,)),
+    "geglu": (lambda x, v, b, out: ops.geglu(x, b, values=v, out=out), ROWS, ROWS, (16,), ROWS),
+    "branch norm": (lambda r, x, w: ops.gated_residual(r, x, x_norm="rms", x_weight=w), ROWS, ROWS, (16,)),
+    "head biases": (lambda q, a, b: ops.qk_norm(q, q, None, None, q_bias=a, k_bias=b), HEADS, (2, 8), (16,)),
+    "head tables": (lambda x, c, s: ops.rope(x, c, s, start=1, per_channel=True), HEADS, *[(1, 2, 2, 8)] * 2),
+    "two axes": (lambda x, s, out: ops.norm_modulate(x, s, out=out), *[ROWS[1:]] * 3),
+    # These are copied before an op sees them.
+    "five axes": (lambda r, x, gate, out: ops.gated_residual(r, x, gate, out=out), TURNED, TURNED, CHECKERED, TURNED),
+    "five axes, gated": (lambda x, v, out: ops.swiglu(x, values=v, out=out), *[TURNED] * 3),
+    "norm layer": (nn.LayerNorm(16), TURNED),
     "attention": (lambda q, k, v, b: ops.attention(q, k, v, key_bias=b), HEADS, HEADS, HEADS, (1, 4)),
     "kv_lens": (lambda q, n: ops.attention(q, q, q, kv_lens=n), HEADS, torch.tensor([3])),
     "mask": (lambda q, mask: ops.attention(q, q, q, mask=mask), HEADS, (4, 4)),

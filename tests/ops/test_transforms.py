@@ -19,6 +19,7 @@ with torch.random.fork_rng([]):
     X, TABLE, WEIGHT, (COS, SIN) = random(2, 4, 16), random(16), random(16, 16) / 4, angles(4, 4)
     Q, MASK, INT8, FP8 = X.view(2, 4, 2, 8), random(4, 4), ops.Int8.of(WEIGHT), ops.Fp8.of(WEIGHT)
 BOUNDS = torch.tensor([0, 4, 8])
+TURNED = X.view(2, 2, 2, 1, 16).transpose(0, 2)  # No view makes [B, S, C] of it.
 
 
 def attend(q, k=Q, v=Q, mask=None, causal=False):
@@ -28,8 +29,12 @@ def attend(q, k=Q, v=Q, mask=None, causal=False):
 
 def in_place(x):
     y = x.clone()
-    ops.gated_residual(y, X, TABLE, out=y)
+    ops.gated_residual(y, X if x.ndim == 3 else TURNED, TABLE, out=y)
     return y
+
+
+def both(name, call):
+    return (functools.partial(call, getattr(home, name)) for home in (ops, formulas))
 
 
 # The argument that varies, our function of it, and the formula.
@@ -42,6 +47,12 @@ CASES = {
     "k's weight": (TABLE, lambda w: ops.qk_norm(Q, Q, None, w)[1], lambda w: formulas.norm_rope(Q, w)),
     "gelu": (X, ops.bias_gelu, formulas.bias_gelu),
     "swiglu's bias": (TABLE, functools.partial(ops.swiglu, X), functools.partial(formulas.swiglu, X)),
+    "geglu's values": (X, *both("geglu", lambda f, x: f(X, values=x, approximate="none"))),
+    "x_weight": (TABLE, *both("gated_residual", lambda f, w: f(X, X, x_norm="layer", x_weight=w))),
+    "head bias": (Q[0, 0], *both("norm_rope", lambda f, b: f(Q, bias=b, norm="layer"))),
+    "head tables": (Q[:, :2], *both("norm_rope", lambda f, t: f(Q, None, t, t, start=1, per_channel=True))),
+    "two axes": (X[0], ops.norm_modulate, formulas.norm_modulate),
+    "five axes, in place": (TURNED, in_place, lambda x: x + TURNED * TABLE),
     "attention": (Q, lambda v: ops.attention(Q, Q, v, causal=True), lambda v: attend(Q, Q, v, causal=True)),
     "int8 attention": (Q, lambda q: ops.attention(q, Q, Q, precision="int8"), attend),
     "mask": (MASK, lambda mask: ops.attention(Q, Q, Q, mask=mask), lambda mask: attend(Q, mask=mask)),

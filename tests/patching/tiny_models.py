@@ -8,7 +8,7 @@ import torch
 import wan_stand_ins
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ditfuse.patching._forward import fused_forward
+from ditfuse.patching._instance import fused_forward
 from support.checkpoints import randomized
 
 WAN = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 40, "num_layers": 2, "text_dim": 16}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..errors import InputError
+from ..ops._layout import check_storages
 
 
 def normalize(
@@ -21,6 +22,7 @@ def normalize(
     bias = getattr(norm, "bias", None)
     rows = x
     if x.ndim != 3 or len(shape) != 1:
+        check_storages(input=x, weight=weight, bias=bias)
         lead = x.shape[: x.ndim - len(shape)]
         rows = x.reshape(math.prod(lead[:1]), math.prod(lead[1:]), math.prod(shape))
         weight, bias = (None if t is None else t.flatten() for t in (weight, bias))

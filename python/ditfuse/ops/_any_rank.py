@@ -10,7 +10,7 @@ from torch import Tensor
 from ._arguments import check_rows, check_tensor, shape_error
 from ._backends import Call
 from ._dispatch import Op
-from ._layout import check_outputs
+from ._layout import check_outputs, check_storages
 
 
 def has_three_axes(x: Any) -> bool:
@@ -30,7 +30,9 @@ def at_any_rank(
     shaped = rows | outs
     for name, tensor in shaped.items():
         _check_shape(name, tensor, (*leading, 1) if name == "out_scales" else x.shape)
-    aligned = {name: _aligned(name, table, x) for name, table in _present(call, tables).items()}
+    given_tables = _present(call, tables)
+    check_storages(**shaped, **given_tables)  # The op sees only the copies of those that no view can fold.
+    aligned = {name: _aligned(name, table, x) for name, table in given_tables.items()}
 
     split = _best_split(leading, list(shaped.values()), list(aligned.values()))
     batch = math.prod(leading[:split])
@@ -38,7 +40,7 @@ def at_any_rank(
     fields = {name: tensor.reshape(batch, tokens, tensor.shape[-1]) for name, tensor in rows.items()}
     fields |= {name: _as_runs(_covering(table, x.shape, split), split) for name, table in aligned.items()}
     staged = [name for name, out in outs.items() if not _folds(out, split)]
-    if staged and not torch.compiler.is_compiling() and not x.is_meta:
+    if staged:
         check_outputs(list(outs.values()))
     for name, out in outs.items():
         shape = batch, tokens, out.shape[-1]

@@ -10,7 +10,10 @@ from torch import nn
 from .. import ops
 from ..errors import DitfuseWarning, InputError
 from . import _attention, _flux, _flux2, _norms, _qwen_image, _vae, _wan, _wan_original, _z_image
-from ._forward import FusedForward, fused_forward
+from ._blocks import RUNS_ONCE, blocks_of
+from ._captured import CapturedForward
+from ._forward import FusedForward
+from ._instance import fused_forward
 from ._recipe import Recipe, forward_owners, submodule
 from ._report import Entry, Report
 from ._trial import likeness, takes_same_arguments, trial_fault
@@ -27,7 +30,9 @@ def patch(target: Any, *, attention_precision: str | None = None) -> Report:
     if attention_precision not in (None, "off", *ops.ATTENTION_PRECISIONS):
         accepted = ", ".join(ops.ATTENTION_PRECISIONS)
         raise InputError(f"attention_precision is {attention_precision!r}; it must be {accepted} or off")
-    patcher = _Patcher(attention_precision)
+    roots = _roots(target)
+    denoisers = [root for name, root in roots.items() if not RUNS_ONCE.search(name)]
+    patcher = _Patcher(attention_precision, {block for root in denoisers for block in blocks_of(root)})
     for path, module in modules_of(target):
         patcher.visit(path, module)
     if attention_precision not in (None, "off") and not any(attention_precision in e.detail for e in patcher.fused):
@@ -44,15 +49,19 @@ def unpatch(target: Any) -> None:
             forward.remove()
 
 
-def modules_of(target: Any) -> Iterator[tuple[str, nn.Module]]:
-    """Each once, parents first."""
+def _roots(target: Any) -> dict[str, nn.Module]:
     roots = {"": target} if isinstance(target, nn.Module) else getattr(target, "__dict__", {})
     roots = {name: value for name, value in roots.items() if isinstance(value, nn.Module)}
     if not roots:
         kind = type(target).__name__
         raise InputError(f"expected a torch.nn.Module, or a pipeline with some as attributes; this {kind} has none")
+    return roots
+
+
+def modules_of(target: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Each once, parents first."""
     seen: set[nn.Module] = set()
-    for name, root in roots.items():
+    for name, root in _roots(target).items():
         yield from root.named_modules(seen, name)
 
 
@@ -64,7 +73,8 @@ def _block_recipes(module: nn.Module) -> tuple[Recipe, ...]:
 
 
 class _Patcher:
-    def __init__(self, attention_precision: str | None) -> None:
+    def __init__(self, attention_precision: str | None, blocks: set[nn.Module]) -> None:
+        self._blocks = blocks
         self._attention_precision = attention_precision
         self.fused: list[Entry] = []
         self.skipped: list[Entry] = []
@@ -78,6 +88,8 @@ class _Patcher:
             return
         if recipes := _block_recipes(module):
             self._fuse(path, module, recipes, sys.modules.get(forward_owners(module)[-1].__module__))
+        elif module in self._blocks:
+            fused_forward(module) or CapturedForward(module).install()
         elif recipes := _norms.recipes_for(module) or _vae.recipes_for(module):
             self._fuse(path, module, recipes, None)
         elif kind.endswith("Block") or ("norm" in kind.lower() and not module._modules):

@@ -10,19 +10,28 @@ from torch.nn.modules import module as torch_module
 from ._quantized_linear import QuantizedLinear
 from ._recipe import Mixer
 
+# The attribute in which a patched module keeps its `InstanceForward`.
+MARK = "_ditfuse_forward"
+
 
 def is_class_forward(forward: Any, module: nn.Module) -> bool:
     """Removing a hook leaves the class's method behind on the instance, where it changes nothing."""
     return getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
 
 
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
 def is_hooked(module: nn.Module) -> bool:
-    """Whether calling the module does anything besides its class's `forward`."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    """Whether calling the module does anything besides its class's `forward`, or ours in its place."""
+    if module._forward_hooks or module._forward_pre_hooks or has_global_hooks():
         return True
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return True
-    return "forward" in module.__dict__ and not is_class_forward(module.__dict__["forward"], module)
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    is_ours = MARK in module.__dict__ and forward is module.__dict__[MARK].function
+    return not is_ours and not is_class_forward(forward, module)
 
 
 def may_overwrite(*makers: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..errors import InputError
 from ._apply import modules_of
+from ._blocks import RUNS_ONCE, is_list
 from ._hooks import holders
 from ._quantized_linear import METHODS, QuantizedLinear
 from ._report import Entry, QuantizationReport
@@ -17,8 +18,6 @@ from ._report import Entry, QuantizationReport
 _MODULATION = re.compile(r"modulation|adaln|(^|[._])mod(\.|$)|norm[^.]*\.linear", re.IGNORECASE)
 _ROUTER = re.compile(r"(^|\.)(router|gate)$")
 _ADAPTER = re.compile(r"(^|\.)lora_")
-# A pipeline's parts that run once, and so have little time to save.
-_RUNS_ONCE = re.compile(r"vae|encoder|vocoder|safety_checker")
 _NARROWEST = 16
 
 
@@ -44,7 +43,7 @@ def quantize(target: Any, method: str = "int8", *, ignored_layers: Iterable[str]
         kind = type(layer).__name__
         if isinstance(layer, QuantizedLinear):
             reason = None if layer.method == method else f"it is in {layer.method} already"
-        elif not isinstance(target, nn.Module) and _RUNS_ONCE.search(path.partition(".")[0]):
+        elif not isinstance(target, nn.Module) and RUNS_ONCE.search(path.partition(".")[0]):
             reason = "it runs only once; to convert that model, pass it by itself"
         elif layer not in in_blocks:
             reason = "it is outside the repeated blocks"
@@ -66,8 +65,7 @@ def quantize(target: Any, method: str = "int8", *, ignored_layers: Iterable[str]
 
 def _blocks_in(parent: nn.Module) -> list[nn.Module]:
     members = [child for child in parent.children() if child._modules]
-    is_numbered = isinstance(parent, nn.ModuleDict) and all(map(str.isdigit, parent))
-    if not is_numbered and not isinstance(parent, (nn.ModuleList, nn.Sequential)):
+    if not is_list(parent):
         return []
     counts = collections.Counter(map(type, members))
 

@@ -17,7 +17,8 @@ from torch.utils import _pytree as pytree
 
 from .. import ops
 from ..errors import DitfuseWarning, first_line
-from ._forward import ATTRIBUTES
+from ._blocks import is_linear
+from ._instance import ATTRIBUTES
 from ._recipe import Draw, Mixer, Recipe, forward_owners
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -42,17 +43,13 @@ class _Probe(nn.Module):
         return (x.flip(-1), others[0].flip(-1)) if self.joint else x.flip(-1)
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return all(isinstance(getattr(module, name, None), int) for name in ("in_features", "out_features"))
-
-
 def _settings(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _NOT_SETTINGS}
 
 
 def likeness(module: Any) -> tuple:
     """Equal for modules that one trial can speak for."""
-    if module is None or _is_linear(module):
+    if module is None or is_linear(module):
         return () if module is None else (module.in_features, module.out_features)
     simple = (bool, int, float, str, type(None))
     settings = tuple(
@@ -65,7 +62,7 @@ def likeness(module: Any) -> tuple:
 
 
 def _twin(module: Any, draw: Draw, probes: dict[str, _Probe]) -> nn.Module:
-    if _is_linear(module):
+    if is_linear(module):
         return Mixer(module.in_features, module.out_features, draw)
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..models.vae import image, wan
 from ..models.vae.base import History
+from ..ops._private import torch_sdpa
 from ._recipe import BATCH, Draw, Recipe, forward_owners
 from ._trial import _settings
 
@@ -89,7 +90,7 @@ def _is_torch_convolution(layer: Any) -> bool:
 
 
 def _unless(decoder: Any) -> str | None:
-    if nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+    if nn.functional.scaled_dot_product_attention is not torch_sdpa():
         return "scaled_dot_product_attention has been replaced"
     for path, layer in decoder.named_modules():
         if path and (difference := _difference(path.split(".")[-1], layer)):

@@ -1,0 +1,106 @@
+"""The `forward` of a block that has no recipe: its own maths, traced and rewritten."""
+
+import inspect
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+
+from ..errors import DitfuseWarning
+from ..ops import _private
+from ..rewriting._backend import Outcome, own_patterns
+from ..rewriting.nodes import DTYPES
+from ._arguments import Arguments
+from ._blocks import has_forward, is_linear, linears_in
+from ._hooks import has_global_hooks
+from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_in
+
+if TYPE_CHECKING:
+    from ._capture import Capture
+
+_captures: dict[tuple, "Capture"] = {}
+
+
+class CapturedForward(InstanceForward):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._names = tuple(inspect.signature(type(module).forward).parameters)[1:]
+        self._widths = tuple(sorted({layer.in_features for layer in linears_in(module)} - {0}))  # type: ignore
+        # Of the latest call that was fused: its graphs, and why the block was not one graph. None before the first.
+        self.outcomes: list[Outcome] | None = None
+        self.split: str | None = None
+
+    def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or not self._takes(module, tensors_in((*args, *kwargs.values()))):
+            return self.run_original(module, args, kwargs)
+        from ._capture import NotCapturedError  # The tracer takes seconds to import.
+
+        try:
+            return self._captured(module, args, kwargs, whole=True)
+        except NotCapturedError as error:
+            self.split = str(error)
+        self._patch_parts(module)
+        return self._captured(module, args, kwargs, whole=False)
+
+    def _takes(self, module: nn.Module, tensors: list[Tensor]) -> bool:
+        if not self.active or not inspect.isfunction(type(module).forward) or has_global_hooks():
+            return False
+        if not any(t.dtype in DTYPES and (t.is_cpu or t.is_cuda) and t.ndim > 1 for t in tensors):
+            return False
+        if any(type(t) not in (Tensor, nn.Parameter) or t.is_nested for t in tensors):
+            return False
+        if next(t for t in tensors if t.is_floating_point()).dtype == torch.float64:
+            return False
+        return not needs_gradient(module, tensors) and not _is_intercepted(tensors)
+
+    def _captured(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], whole: bool) -> Any:
+        from ._capture import Capture, NotCapturedError
+        from ._stand_ins import Cast
+
+        cast = Cast(module, whole)
+        if cast.obstacle is not None:
+            path = next(path for path, part in module.named_modules() if part is cast.obstacle)
+            raise NotCapturedError(f"its {path} has a hook")
+        arguments = Arguments(self._widths)
+        names = (*self._names, *[""] * len(args))
+        args = tuple(map(arguments.prepared, names, args))
+        kwargs = {name: arguments.prepared(name, value) for name, value in kwargs.items()}
+        forward = type(module).forward
+        surroundings = nn.functional.scaled_dot_product_attention, own_patterns(), torch.is_inference_mode_enabled()
+        key = forward, whole, self._widths, tuple(cast.structure), tuple(kwargs), tuple(arguments.form), surroundings
+        capture = _captures.get(key) or _captures.setdefault(key, Capture(forward, whole))
+        if capture.failure:
+            raise NotCapturedError(capture.failure)
+        result, run = capture(cast, args, kwargs, self.attention_precision)
+        if run.has_written or not whole:
+            arguments.write_back()
+        if run.outcomes != self.outcomes:
+            self._warn(module, run.outcomes, whole)
+        self.outcomes = run.outcomes
+        self.split = None if whole else self.split
+        return result
+
+    def _patch_parts(self, module: nn.Module) -> None:
+        """Those that are called between the block's graphs get captures of their own."""
+        for part in module.children():
+            if not has_forward(part):
+                self._patch_parts(part)
+            elif not is_linear(part) and not fused_forward(part) and linears_in(part):
+                forward = CapturedForward(part)
+                forward.attention_precision = self.attention_precision
+                forward.install()
+
+    def _warn(self, module: nn.Module, outcomes: list[Outcome], whole: bool) -> None:
+        kind = type(module).__name__
+        for fault in (fault for outcome in outcomes for fault in outcome.faults):
+            warnings.warn(f"a match in {kind} is left unfused: {fault}.", DitfuseWarning, stacklevel=1)
+
+
+def _is_intercepted(tensors: list[Tensor]) -> bool:
+    """By a mode, a transform or a tracer, which expects to see the original's operations."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    if any(not isinstance(mode, DeviceContext) for mode in modes) or torch.jit.is_tracing():
+        return True
+    return torch.utils._python_dispatch.is_in_torch_dispatch_mode() or _private.is_transformed(*tensors)

@@ -1,0 +1,127 @@
+"""What the tracer sees of a block: a shallow twin, with a stand-in for each layer that has to be called as it is.
+
+Hooks, adapters and other libraries' quantised layers then run as ever, from inside the graph or between two graphs.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+from ._blocks import has_forward, is_linear, is_norm, linears_in
+from ._hooks import is_hooked
+from ._instance import ATTRIBUTES, thread
+from ._quantized_linear import QuantizedLinear
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_NOT_SHARED = frozenset((*ATTRIBUTES, *_HOOKS, "forward", "_modules", "_compiled_call_impl"))
+
+
+class SurpriseError(Exception):
+    """A layer's result is not what the graph was traced for."""
+
+
+class Cast:
+    """The twins and the layers behind the stand-ins, for one call of a block."""
+
+    def __init__(self, block: nn.Module, whole: bool) -> None:
+        """Unless it is traced `whole`, the graph breaks at each of the block's larger parts."""
+        self.whole = whole
+        self.layers: list[nn.Module] = []
+        # Equal for calls that one capture can serve.
+        self.structure: list[Any] = []
+        # The first hooked part that no graph can call.
+        self.obstacle: nn.Module | None = None
+        self._twins: list[tuple[nn.Module, nn.Module, dict[str, Any]]] = []
+        self.block = self._twin(block, self._children(block), None)
+
+    def _children(self, module: nn.Module) -> dict[str, nn.Module]:
+        """Those that have a twin."""
+        twins = {}
+        for name, child in module._modules.items():
+            if child is not None and (twin := self._cast(child)) is not child:
+                twins[name] = twin
+        return twins
+
+    def _cast(self, module: Any) -> nn.Module:
+        kind = type(module)
+        hooked = is_hooked(module)
+        self.structure.append(kind.forward)
+        if kind is nn.Linear and not hooked and type(module.weight) is nn.Parameter:
+            return module
+        slot = len(self.layers)
+        if is_linear(module) or (hooked and is_norm(module)):
+            watched = hooked or kind is not QuantizedLinear
+            width = module.out_features if is_linear(module) else None
+            return self._twin(module, {}, _in_graph(slot, width, watched) if self.whole else _between_graphs(slot))
+        children = self._children(module)
+        if hooked and self.whole:
+            self.obstacle = self.obstacle or module
+        is_called = not self.whole and has_forward(module) and (hooked or children or len(linears_in(module)) > 1)
+        return self._twin(module, children, _between_graphs(len(self.layers)) if is_called else None)
+
+    def _twin(self, module: nn.Module, children: dict[str, nn.Module], stand_in: Callable | None) -> nn.Module:
+        if not children and not stand_in:
+            return module
+        twin = object.__new__(type(module))
+        state = {name: value for name, value in vars(module).items() if name not in _NOT_SHARED}
+        vars(twin).update(state, _modules={**module._modules, **children})
+        vars(twin).update((name, collections.OrderedDict()) for name in _HOOKS)
+        self._twins.append((module, twin, state))
+        if stand_in:
+            vars(twin)["forward"] = stand_in
+            self.layers.append(module)
+            self.structure.append(stand_in)
+        return twin
+
+    def synchronise(self) -> None:
+        """What has been assigned to a twin goes to its module, and the other way."""
+        for module, twin, state in self._twins:
+            for source, other in ((twin, module), (module, twin)):
+                for name, value in vars(source).items():
+                    if state.get(name, state) is not value and name not in _NOT_SHARED:
+                        state[name] = vars(other)[name] = value
+
+    def call(self, slot: int, *args: Any, **kwargs: Any) -> Any:
+        thread.capturing = False
+        try:
+            return self.layers[slot](*args, **kwargs)
+        finally:
+            thread.capturing = True
+
+
+@functools.cache
+def _in_graph(slot: int, width: int | None, watched: bool) -> Callable[[Tensor], Tensor]:
+    """For a linear layer or, with no width, a norm. If it is `watched`, others may keep its input or its result."""
+
+    def layer(x: Tensor) -> Tensor:
+        sizes = x.shape if width is None else (*x.shape[:-1], width)
+        is_cast = width is not None and torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+        if isinstance(x, FakeTensor):
+            return x.new_empty(sizes, dtype=dtype)
+        y = thread.cast.call(slot, x)
+        if type(y) is not Tensor or (y.shape, y.dtype, y.device) != (sizes, dtype, x.device):
+            kind = type(thread.cast.layers[slot]).__name__
+            raise SurpriseError(f"a {kind} in it gives an unusual shape, dtype or device")
+        return y.contiguous()
+
+    layer.watched = watched  # type: ignore[attr-defined]
+    return torch.compiler.allow_in_graph(layer)
+
+
+@functools.cache
+def _between_graphs(slot: int) -> Callable[..., Any]:
+    def part(*args: Any, **kwargs: Any) -> Any:
+        cast = thread.cast
+        cast.synchronise()
+        try:
+            return cast.call(slot, *args, **kwargs)
+        finally:
+            cast.synchronise()
+
+    return torch.compiler.disable(part)

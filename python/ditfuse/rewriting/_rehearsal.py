@@ -1,0 +1,157 @@
+"""Runs part of a graph on the CPU, in fp32, on random values and a few tokens. It needs none of the real weights."""
+
+import contextlib
+import math
+import operator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import ops
+from ._memory import tensors_of
+from .nodes import example, hint, is_foreign, operation, shape
+
+# All different, so that mixing two up shows.
+_FEW = (5, 7, 11, 13, 3, 9, 6, 10, 4, 8, 12)
+_MANY = 16
+# A fixed size above this is taken for a count of tokens.
+_FIXED_LENGTH = 256
+_PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "_grouped_mm", "_scaled_mm"}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Sizes:
+    """Stands in for a graph's sizes: as traced, or with few tokens."""
+
+    def __init__(self, symbols: dict[Any, Any], fixed: dict[int, int]) -> None:
+        self.symbols = symbols
+        self.fixed = fixed
+
+    def __call__(self, size: Any) -> Any:
+        if isinstance(size, torch.SymInt):
+            return int(size.node.expr.xreplace(self.symbols)) if self.symbols else hint(size)
+        return self.fixed.get(size, size) if type(size) is int else hint(size)
+
+
+def few_tokens(nodes: Iterable[Node]) -> dict[Any, Any]:
+    """A value for each of the graph's symbols, small wherever the tracer's conditions on them allow it."""
+    import sympy  # torch's tracer has loaded it.
+
+    values = [value for node in nodes if node.op == "placeholder" for value in tree_leaves(example(node))]
+    sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+    sizes = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not sizes:
+        return {}
+    known = sizes[0].node.shape_env
+    conditions = [known.replace(guard.expr) for guard in known.guards]
+    symbols = {size.node.expr: sympy.Integer(hint(size)) for size in sizes if size.node.expr.is_Symbol}
+    for number, large in enumerate(sorted({value for value in symbols.values() if value > _MANY})):
+        alike = [symbol for symbol, value in symbols.items() if value == large]
+        for small in (*_FEW[number % len(_FEW) :], _MANY):
+            tried = symbols | dict.fromkeys(alike, sympy.Integer(small))
+            if all(condition.xreplace(tried) is not sympy.false for condition in conditions):
+                symbols = tried
+                break
+    return symbols
+
+
+def sizes_to_try(region: Sequence[Node], symbols: dict[Any, Any]) -> list[Sizes]:
+    """Small ones first. A graph that was traced for one length has that written into it, where it can be replaced."""
+    shapes = [t.shape for node in region for t in tensors_of(node) if t.ndim]
+    widths = {hint(sizes[-1]) for sizes in shapes}
+    shapes += [t.shape for node in region for source in node.all_input_nodes for t in tensors_of(source)]
+    lengths = {n for sizes in shapes for n in sizes[:-1] if type(n) is int and n > _FIXED_LENGTH and n not in widths}
+    fixed = dict(zip(sorted(lengths), _FEW, strict=False))
+    return [Sizes(symbols, fixed), Sizes({}, {})] if symbols or fixed else [Sizes({}, {})]
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    with torch.no_grad(), ops.use_backend("auto"), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            yield
+
+
+def _generator(node: Node) -> torch.Generator:
+    """The same for a node and its copy in another graph."""
+    return torch.Generator("cpu").manual_seed(sum(position * ord(c) for position, c in enumerate(node.name, 1)))
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+class Rehearsal:
+    def __init__(self, sizes: Sizes, magnitude: float = 1.0) -> None:
+        self.sizes = sizes
+        self.magnitude = magnitude
+        self.values: dict[Node, Any] = {}
+
+    def value(self, node: Node) -> Any:
+        """Drawn when it is first asked for, unless it has been run or given."""
+        if node not in self.values:
+            generator = _generator(node)
+            values = tree_map_only(Tensor, lambda like: self._drawn(like, generator), example(node))
+            self.values[node] = tree_map_only(_SYMBOLIC, self.sizes, values)
+        return self.values[node]
+
+    def _drawn(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        sizes = list(map(self.sizes, like.shape))
+        if like.is_floating_point() or like.is_complex():
+            values = torch.randn(sizes, generator=generator, device="cpu", dtype=_wide(like.dtype))
+            return values.add_(0.3).mul_(self.magnitude)
+        # Mostly True for a mask. As an index, 0 or 1 is in the range of any table that has a choice.
+        return (torch.rand(sizes, generator=generator, device="cpu") < 0.7).to(like.dtype)
+
+    def filled(self, arguments: Any) -> Any:
+        def convert(value: Any) -> Any:
+            if isinstance(value, Node):
+                return self.value(value)
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            return _wide(value) if isinstance(value, torch.dtype) else self.sizes(value)
+
+        return torch.fx.node.map_aggregate(arguments, convert)
+
+    def run(self, nodes: Iterable[Node]) -> Any:
+        """The last one's value."""
+        result = None
+        for node in nodes:
+            if node.op == "output":
+                return self.filled(node.args)
+            if node.op == "get_attr" and shape(node) is None:
+                self.values[node] = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            elif node.op.startswith("call"):
+                result = self.values[node] = self._call(node)
+        return result
+
+    def _call(self, node: Node) -> Any:
+        if is_foreign(node) or operation(node) in _PRODUCTS:
+            return tree_map_only(Tensor, lambda like: self._scrambled(node, like), example(node))
+        if example(node) is None:  # A switch of torch's, or a check of real values.
+            return None
+        args, kwargs = self.filled((node.args, dict(node.kwargs)))
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": "cpu"}
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    def _scrambled(self, node: Node, like: Tensor) -> Tensor:
+        """In place of a product, or of code that may need a GPU: a random sample of what it was given."""
+        generator = _generator(node)
+        result = self._drawn(like, generator)
+        sources = node.all_input_nodes[:1] if operation(node) in _PRODUCTS else node.all_input_nodes
+        for source in sources if result.is_floating_point() else ():
+            if math.prod(shape(source) or [0]) and not isinstance(example(source), torch.nn.Parameter):
+                if (values := self.value(source)).is_floating_point():
+                    places = torch.randint(values.numel(), result.shape, generator=generator, device="cpu")
+                    result = 0.5 * (result + values.flatten()[places]).to(result.dtype)
+        return result
