@@ -66,7 +66,9 @@ def _traced(forward: Callable, block: Any, args: tuple, kwargs: dict[str, Any]) 
 
 def _with_own_code(function: Any) -> Callable:
     """Dynamo keeps its graphs, and counts them against a limit, in the code object."""
-    own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__)
+    own = types.FunctionType(
+        function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
+    )
     own.__kwdefaults__ = function.__kwdefaults__
     return own
 

@@ -20,6 +20,7 @@ from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_i
 if TYPE_CHECKING:
     from ._capture import Capture
 
+_ORDER = ("norm", "norm + modulate", "residual", "gated residual", "QK-norm", "RoPE", "QK-norm + RoPE", "attention")
 _captures: dict[tuple, "Capture"] = {}
 
 
@@ -33,7 +34,7 @@ class CapturedForward(InstanceForward):
         self.split: str | None = None
 
     def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not self._takes(module, tensors_in((*args, *kwargs.values()))):
+        if torch.compiler.is_compiling() or not self._can_trace(module, tensors_in((*args, *kwargs.values()))):
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
 
@@ -44,7 +45,21 @@ class CapturedForward(InstanceForward):
         self._patch_parts(module)
         return self._captured(module, args, kwargs, whole=False)
 
-    def _takes(self, module: nn.Module, tensors: list[Tensor]) -> bool:
+    def fused(self) -> list[str]:
+        found = dict.fromkeys(name for outcome in self.outcomes or () for name in outcome.fused)
+        return sorted(found, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+
+    def account(self) -> tuple[bool, str]:
+        """For the report: whether anything is or may be fused, and the details."""
+        if self.outcomes is None:
+            return True, "to be traced when it is first called"
+        precision = self.attention_precision
+        fused = [f"{precision} {name}" if precision and name == "attention" else name for name in self.fused()]
+        left = [reason for outcome in self.outcomes for reason in (*outcome.left, *outcome.faults)]
+        notes = [f"traced in parts, since {self.split}"] if self.split else []
+        return bool(fused), "; ".join(dict.fromkeys([", ".join(fused) or "nothing matches", *notes, *left]))
+
+    def _can_trace(self, module: nn.Module, tensors: list[Tensor]) -> bool:
         if not self.active or not inspect.isfunction(type(module).forward) or has_global_hooks():
             return False
         if not any(t.dtype in DTYPES and (t.is_cpu or t.is_cuda) and t.ndim > 1 for t in tensors):
@@ -77,7 +92,7 @@ class CapturedForward(InstanceForward):
         if run.has_written or not whole:
             arguments.write_back()
         if run.outcomes != self.outcomes:
-            self._warn(module, run.outcomes, whole)
+            self._warn(module, run.outcomes)
         self.outcomes = run.outcomes
         self.split = None if whole else self.split
         return result
@@ -92,7 +107,7 @@ class CapturedForward(InstanceForward):
                 forward.attention_precision = self.attention_precision
                 forward.install()
 
-    def _warn(self, module: nn.Module, outcomes: list[Outcome], whole: bool) -> None:
+    def _warn(self, module: nn.Module, outcomes: list[Outcome]) -> None:
         kind = type(module).__name__
         for fault in (fault for outcome in outcomes for fault in outcome.faults):
             warnings.warn(f"a match in {kind} is left unfused: {fault}.", DitfuseWarning, stacklevel=1)

@@ -1,18 +1,19 @@
-"""The `forward` of a module that has a recipe: the fused code when nothing stands in its way, else the original."""
+"""The `forward` of a module that has a recipe: that when nothing stands in its way, else what any module gets."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._captured import CapturedForward
 from ._hooks import MARK, is_hooked
-from ._instance import InstanceForward, needs_gradient, tensors_in
+from ._instance import needs_gradient, tensors_in
 from ._recipe import Recipe, submodule
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class FusedForward(InstanceForward):
+class FusedForward(CapturedForward):
     def __init__(self, module: nn.Module, recipe: Recipe, processor: type | None) -> None:
         super().__init__(module)
         self.recipe = recipe
@@ -25,7 +26,9 @@ class FusedForward(InstanceForward):
             result = self.recipe.forward(module, *args, **kwargs)
             if result is not None:
                 return result
-        return self.run_original(module, args, kwargs)
+        if not self.recipe.in_block:
+            return self.run_original(module, args, kwargs)
+        return super().run(module, args, kwargs)
 
     def obstacle(self, module: Any) -> str | None:
         """Why the original must run for now. Asked on every call, since hooks and processors come and go."""

@@ -38,7 +38,7 @@ def _unless(norm: Any) -> str | None:
     return None if len(_shape(norm)) == 1 else "it normalises over more than one axis"
 
 
-_NORM = Recipe("norm", _forward, _samples, unless=_unless, overrides=True, any_axes=True)
+_NORM = Recipe("norm", _forward, _samples, unless=_unless, overrides=True, any_axes=True, in_block=False)
 _DIFFUSERS = {"diffusers.models.normalization.RMSNorm", "diffusers.models.normalization.FP32LayerNorm"}
 
 

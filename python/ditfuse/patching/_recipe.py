@@ -83,6 +83,8 @@ class Recipe:
     overrides: bool = False
     # Whether the input may have other axes than [B, S, C].
     any_axes: bool = False
+    # Whether it is a block or a part of one, which is traced for the calls that the recipe cannot take.
+    in_block: bool = True
     # Makes the trial's twin, where the usual one would be too large.
     twin: Callable[[Any, Draw], nn.Module] | None = None
 

@@ -81,7 +81,7 @@ def rewritten(module: GraphModule, is_block: bool = False) -> Outcome:
     left = [f"attention is torch's, since {reason}" for reason in map(_attention.why_not, graph.nodes) if reason]
     fused = tuple(name for node in graph.nodes for name in node.meta.get(LABEL, ()))
     if not fused:
-        return Outcome(module.forward, (), (*left, "nothing in it matches"), tuple(faults))
+        return Outcome(module.forward, (), tuple(left), tuple(faults))
     merge(graph)
     _placement.allow_other_layouts(graph)
     _placement.join_in_place(graph)

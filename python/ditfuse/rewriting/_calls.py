@@ -130,7 +130,9 @@ def looked_up(lookup: Lookup, table: Tensor, sizes: Sequence[int], first: int = 
     """From the token `first` on. Batch and heads are left at 1 where they make no difference."""
     own = table.stride()
     strides = [own[axis] * step for axis, step in lookup["steps"]]
-    sizes = [size if step or i % 2 else 1 for i, (size, (_, step)) in enumerate(zip(sizes, lookup["steps"], strict=True))]
+    sizes = [
+        size if step or i % 2 else 1 for i, (size, (_, step)) in enumerate(zip(sizes, lookup["steps"], strict=True))
+    ]
     offset = table.storage_offset() + first * strides[1] + sum(map(int.__mul__, lookup["origin"], own))
     view = table.as_strided(sizes, strides, offset)
     return -view if lookup["negated"] else view

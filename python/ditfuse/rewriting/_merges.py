@@ -82,7 +82,9 @@ def merge(graph: Graph) -> None:
         else:
             later = ours[ours.index(first) + 1 :][:_NEAR] if first.target is _calls.heads else []
             alike = (n for n in later if n.target is first.target and _form(n.args[0]) == _form(first.args[0]))
-            options = [(second, _calls.heads, second.args[0]) for second in alike if first not in second.all_input_nodes]
+            options = [
+                (second, _calls.heads, second.args[0]) for second in alike if first not in second.all_input_nodes
+            ]
         for second, function, call in options:
             if _merge(first, second, function, (first.args[0], call), memory):
                 ours.remove(second)

@@ -134,7 +134,9 @@ def _rotation(probe: _Probe, partner: int, layout: str, head: int) -> dict[str, 
     pairs = int((from_first[0, 0, 0].abs() >= _FIRST_NUMBER).sum()) // 2
     if not pairs or not (interleaved or pairs == partner):
         return None
-    halves = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    halves = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     # Of (a cos - b sin, b cos + a sin).
     numbers = from_first[..., halves[0]], -from_second[..., halves[0]], from_second[..., halves[1]]
     lookups = [lookup for part in (*numbers, from_first[..., halves[1]]) if (lookup := probe.lookup(part))]

@@ -69,7 +69,9 @@ def _computed(expression: Any, before: Node) -> Node | int | None:
         combine = operator.add if expression.is_Add else operator.mul
         return None if None in parts else functools.reduce(lambda a, b: _combined(combine, a, b, before), parts)
     inputs = before.graph.find_nodes(op="placeholder")
-    return next((n for n in inputs if isinstance(example(n), torch.SymInt) and example(n).node.expr == expression), None)
+    return next(
+        (n for n in inputs if isinstance(example(n), torch.SymInt) and example(n).node.expr == expression), None
+    )
 
 
 def _combined(combine: Any, first: Any, second: Any, before: Node) -> Node:
