@@ -29,6 +29,7 @@ def report_of(version, *command):
     if not HAS_TRITON:
         unavailable("Triton is not installed")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # It costs time, and changes no instruction.
     if version != "installed":
         folder = os.environ.get("DITFUSE_TEST_OLDEST_TRITON") or unavailable("DITFUSE_TEST_OLDEST_TRITON is not set")
         environment["PYTHONPATH"] = folder

@@ -13,6 +13,8 @@ from support import checks, formulas
 from support.backends import GPU
 from support.checks import angles, random
 
+each_compiler = pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+
 
 def block(x, table, weight, cos, sin, backend=None):
     """Every op, with outputs that are new, in place, and views of one buffer."""
@@ -46,7 +48,7 @@ def test_opcheck():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@each_compiler
 def test_compiles_whole_and_once_for_all_lengths(compiler):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=compiler)
@@ -56,7 +58,7 @@ def test_compiles_whole_and_once_for_all_lengths(compiler):
             torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@each_compiler
 def test_a_compiled_out_keeps_an_offset_that_varies(compiler):
     def store(cache, x, start):
         q, k = cache[:, start : start + 2].unbind(2)
@@ -70,7 +72,7 @@ def test_a_compiled_out_keeps_an_offset_that_varies(compiler):
         torch.testing.assert_close(ours, expected)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@each_compiler
 def test_start_and_other_ranks_compile_once(compiler):
     def layer(x, table, cos, sin, start):
         q = ops.norm_rope(x, table[0], cos, sin, bias=table[1], norm="layer", per_channel=True, start=start)

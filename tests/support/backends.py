@@ -36,9 +36,10 @@ def unavailable(reason):
 
 def prepare_triton():
     if HAS_TRITON and not GPU:
-        from support import triton_bf16
+        from support import quick_interpreter, triton_bf16
 
         triton_bf16.install()
+        quick_interpreter.install()
 
 
 def select(label, monkeypatch):
