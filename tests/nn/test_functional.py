@@ -11,6 +11,7 @@ from torch import randn
 from ditfuse import InputError, ops
 from ditfuse.nn.functional import flash_attn_func, flash_attn_varlen_func, scaled_dot_product_attention
 from support.backends import ATTENTION_NAMES
+from support.checks import bytes_kept_for_gradients
 
 # The shapes of q, k and v, the options, and whether our op takes the call.
 Q, K = (2, 4, 5, 8), (2, 4, 7, 8)
@@ -112,6 +113,8 @@ def test_flash_attn_funcs_other_options():
 def test_a_query_before_the_first_key_gives_zeros(options, gradient):
     q, k = randn(1, 5, 2, 8).requires_grad_(gradient), randn(1, 2, 2, 8)
     assert not flash_attn_func(q, k, k * math.inf, causal=True, **options)[:, :3].any()
+    lengths = torch.tensor([0, 1, 5]), torch.tensor([0, 0, 2]), 4, 2
+    assert not flash_attn_varlen_func(q[0], k[0], k[0] * math.inf, *lengths, causal=True, **options)[:3].any()
 
 
 # Queries and keys: a run of two alike, sequences with neither or only one of them, and more queries than keys.
@@ -164,6 +167,14 @@ def test_varlen(options, gradient):
     torch.testing.assert_close(result, expected, check_stride=True)
     if gradient:
         torch.testing.assert_close(*(torch.autograd.grad(t.sin().sum(), tensors) for t in (result, expected)))
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, "return_attn_probs": True}], ids=str)
+def test_varlen_keeps_no_scores_for_the_backward_pass(options):
+    arguments = packed([(512, 512), (300, 400)])
+    q, *_ = [t.requires_grad_() for t in arguments[:3]]
+    # The output, and k and v for each head. One head's scores would be 13 times q.
+    assert 0 < bytes_kept_for_gradients(flash_attn_varlen_func, *arguments, **options) <= 3.5 * q.nbytes
 
 
 def test_varlen_pads_nothing_and_batches_equal_neighbours(monkeypatch):

@@ -161,17 +161,10 @@ TRAINING += [("causal", extra) for extra in ({"return_lse": True}, {"backend": "
 
 @pytest.mark.parametrize(("name", "extra"), TRAINING, ids=str)
 def test_nothing_kept_for_the_backward_pass_is_square(name, extra):
-    tensors, options, kept = [t.requires_grad_() for t in qkv(512, 512)], training_options(512)[name], {}
-    given = {t.untyped_storage().data_ptr() for t in (*tensors, *options.values()) if isinstance(t, torch.Tensor)}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        ops.attention(*tensors, **options, **extra)
+    tensors, options = [t.requires_grad_() for t in qkv(512, 512)], training_options(512)[name]
+    kept = checks.bytes_kept_for_gradients(ops.attention, *tensors, **options, **extra)
     # The output, and k and v for each head. One head's scores would be 16 times q.
-    assert 0 < sum(storage.nbytes() for at, storage in kept.items() if at not in given) <= 3.5 * tensors[0].nbytes
+    assert 0 < kept <= 3.5 * tensors[0].nbytes
 
 
 @pytest.mark.parametrize(("name", "extra"), TRAINING, ids=str)

@@ -6,7 +6,7 @@ import torch
 from ditfuse import ops
 from ditfuse.errors import BackendError, DitfuseWarning
 from ditfuse.ops import Fp8, _fp8, _linear
-from support import formulas, libraries
+from support import checks, formulas, libraries
 from support.backends import NAMES
 from support.checks import Guarded, assert_one_fp8_rounding_from, random
 
@@ -40,6 +40,11 @@ def test_the_activations_quantise_what_they_have_not_rounded(backend, name, halv
     assert getattr(ops, name)(x, bias, backend=backend, out=out) is out
     assert_one_fp8_rounding_from(getattr(formulas, name)(x.double(), bias), out)
     values.check()
+
+
+@writers
+def test_so_do_the_other_forms(backend):
+    checks.other_forms_to_8_bits(backend, Fp8, assert_one_fp8_rounding_from)
 
 
 @writers

@@ -10,7 +10,7 @@ from ditfuse import ops
 from ditfuse.errors import BackendError, InputError
 from ditfuse.ops import Int8, _int8_product
 from ditfuse.ops._int8_product import INT8_PRODUCT
-from support import formulas, libraries
+from support import checks, formulas, libraries
 from support.backends import NAMES, VNNI_NAMES
 from support.checks import DTYPES, Guarded, random
 
@@ -62,6 +62,10 @@ def test_so_do_the_activations(backend, name, halves, width):
     assert getattr(ops, name)(x, bias, backend=backend, out=out) is out
     assert_one_rounding_from(getattr(formulas, name)(x.double(), bias), out)
     values.check()
+
+
+def test_so_do_the_other_forms(backend):
+    checks.other_forms_to_8_bits(backend, Int8, assert_one_rounding_from)
 
 
 @pytest.mark.parametrize("width", [48, 1536])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from ditfuse import ops
 from ditfuse.ops import _layout
-from support import checks
-from support.backends import GPU
+from support import checks, formulas
+from support.backends import GPU, NAMES
 from support.checks import DTYPES, Guarded, angles, random
 
 EXAMPLES = settings(max_examples=30)
@@ -133,6 +133,18 @@ def test_outputs_that_partly_cover_inputs(backend):
     checks.qk_norm_rope(backend, q, k, random(8), random(8), *angles(4, 4), out=(k, q))
 
 
+def test_outputs_that_cover_a_branchs_weight_a_heads_tables_or_values(backend):
+    x, out = random(2, 1, 4, 16)
+    checks.gated_residual(backend, x, x, x_norm="rms", x_weight=out[0, 0], out=out)
+    checks.gated_residual(backend, x[0], x[0], out[0, :1], out=out[0])
+    q, out = random(2, 1, 4, 2, 8)
+    checks.norm_rope(backend, q, out[0, 0], bias=out[0, 1], norm="layer", out=out)
+    checks.norm_rope(backend, q, None, out[:, :3], out[:, :3], start=1, per_channel=True, out=out)
+    buffer = random(1, 5, 16)
+    expected = checks.Expected(formulas.geglu, x, values=buffer[:, :4])
+    expected.check(ops.geglu(x, values=buffer[:, :4], backend=backend, out=buffer[:, 1:]))
+
+
 @settings(max_examples=300)
 @given(data=st.data())
 def test_overlap_is_never_missed(data):
@@ -175,8 +187,13 @@ def test_offsets_past_two_to_the_31(backend, axis):
     q, k, v = (t.unflatten(-1, (2, 64)) for t in (x, residual, gate))
     checks.qk_norm_rope(backend, q, k, random(64), random(128), *angles(q.shape[1], 32), out=(q, k))
     checks.attention(backend, q, k, v, out=(q, None))
+    checks.gated_residual(backend, residual, x, gate, x_norm="layer", out=residual)
+    checks.Expected(formulas.geglu, x, values=gate).check(ops.geglu(x, values=gate, backend=backend, out=x))
 
 
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=[pytest.mark.slow] * ("emulated" in name)) for name in NAMES], indirect=True
+)
 def test_more_than_65535_tokens_or_heads(backend):
     if backend == "triton" and not GPU:
         pytest.skip("too slow in the interpreter; the launch grids are checked instead")

@@ -129,7 +129,11 @@ def test_an_out_that_overlaps_itself_is_refused(strides, gradient):
     out, q = torch.zeros(400).as_strided(x.shape, strides), x[:, :, None]
     for call in (
         lambda: ops.norm_modulate(x, out=out),
+        lambda: ops.gated_residual(x[None], x[None], x_norm="rms", out=out[None]),
+        lambda: ops.geglu(x, values=x, out=out),
+        lambda: ops.norm_rope(q, norm="layer", out=out[:, :, None]),
         lambda: ops.attention(q, q, q, out=out[:, :, None]),
+        lambda: ops.attention(q, q, q, mask=random(4, 4), out=out[:, :, None]),
         lambda: ops.attention(q, q, q, precision="int8", out=out[:, :, None]),
         lambda: ops.linear(x, weight, out=out),
         lambda: ops.linear(x, ops.Int8.of(weight), out=out),
@@ -163,6 +167,15 @@ def test_reused_memory_is_bounded_whatever_the_lengths(held, order):
         for mebibytes in order(range(1, 101)):
             ops.empty((mebibytes, 2**20), torch.uint8, CPU)
             assert held() < 2 * 100 * 2**20
+
+
+def test_so_it_is_for_the_results_of_ops(held):
+    x = torch.ones(40, 2**8, 2, 2**9)
+    with ops.reusing_buffers():
+        for part in (x[:length] for length in range(1, len(x) + 1)):
+            for op in (ops.norm_modulate, ops.geglu, ops.norm_rope):
+                op(part)
+        assert x.nbytes <= held() < 2 * x.nbytes
 
 
 def test_a_repeated_step_comes_to_allocate_nothing(monkeypatch):

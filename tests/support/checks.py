@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from ditfuse.triton_kernels.tilings import attention_tilings
 
 from ditfuse import ops
 from ditfuse.errors import BackendError
 from ditfuse.ops import _cards
-from ditfuse.triton_kernels.tilings import attention_tilings
 from support import formulas
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -91,6 +91,22 @@ def assert_one_fp8_rounding_from(exact, quantised):
     assert ((values - exact / scales).abs() <= 0.5 * step + 1e-3).all()
 
 
+def other_forms_to_8_bits(backend, kind, assert_one_rounding_from):
+    """The less common options of the norm and the activations, with an `out` of this kind."""
+    (x, other), table = random(2, 1, 2, 96, dtype=torch.bfloat16), random(96)
+    for name, width, options in (
+        ("bias_gelu", 96, {"approximate": "none"}),
+        ("swiglu", 48, {"gate": "second"}),
+        ("geglu", 96, {"values": other}),
+    ):
+        out = getattr(ops, name)(x, table, **options, backend=backend, out=kind.empty_like(x[..., :width]))
+        assert_one_rounding_from(in_dtype(torch.float64, getattr(formulas, name), x, table, **options), out)
+    options = {"x_norm": "layer", "x_weight": table, "backend": backend}
+    normed, stored = ops.residual_norm_modulate(other, x, table, **options, out=(kind.empty_like(x), None))
+    assert torch.equal(stored, ops.gated_residual(other, x, table, **options))
+    assert_one_rounding_from(formulas.norm_modulate(stored.double()), normed)
+
+
 def is_refused(backend, *tensors):
     """For tensors that a GPU's kernels are not meant to take."""
 
@@ -121,6 +137,20 @@ def attention(backend, q, k, v, *, out=None, **kwargs):
     assert (result - exact).abs().max() <= 2 * sdpa_error.abs().max() + 2 * rounding * exact.abs().max()
     # PyTorch's CPU kernel takes a quick exponential for 16-bit inputs, good to about 1e-4.
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5 if q.dtype == torch.float32 else 2e-4)
+
+
+def bytes_kept_for_gradients(function, *args, **kwargs):
+    """Besides its arguments."""
+    given = {t.untyped_storage().data_ptr() for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor)}
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        function(*args, **kwargs)
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in given)
 
 
 def random(*shape, dtype=torch.float32):

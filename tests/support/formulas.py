@@ -81,9 +81,9 @@ def norm_rope(
     i, j = (first, second) if per_channel else (slice(None), slice(None))
     tokens = slice(None) if start is None else slice(start, start + cos.shape[-3])
     a, b = x[:, tokens, :, first], x[:, tokens, :, second]
-    turned = x.to(torch.promote_types(x.dtype, cos.dtype), copy=True)
-    turned[:, tokens, :, first] = a * cos[..., i] - b * sin[..., i]
-    turned[:, tokens, :, second] = b * cos[..., j] + a * sin[..., j]
+    a, b = a * cos[..., i] - b * sin[..., i], b * cos[..., j] + a * sin[..., j]
+    turned = a.new_empty(x.shape).copy_(x)  # In the wider dtype, and batched under vmap if x or a table is.
+    turned[:, tokens, :, first], turned[:, tokens, :, second] = a, b
     return turned
 
 
