@@ -4,11 +4,13 @@ import inspect
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers.models import attention_processor, embeddings, normalization
 from diffusers.models.transformers.transformer_flux import FluxAttention, FluxPosEmbed
 from torch import randn
 
 from ditfuse import InputError, nn, ops
+from ditfuse.bench.recording import recorded_calls
 from support import formulas
 from support.checkpoints import randomized
 from support.checks import angles, random
@@ -132,6 +134,17 @@ def test_causal_attention_with_fewer_key_heads(qk_norm):
     q, k = (formulas.norm_rope(t, None, *rotation) for t in (q, k))
     expected = theirs.to_out[0](formulas.attention(q, k, v, causal=True)[0].flatten(2))
     torch.testing.assert_close(ours(x, rotation=rotation), expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("qk_norm", ["rms_norm", "layer_norm", "fp32_layer_norm", "layer_norm_across_heads"])
+def test_each_qk_norm_is_one_pass_with_the_rotation_and_can_be_offloaded(qk_norm, affine):
+    layer = randomized(nn.Attention(**HEADS, qk_norm=qk_norm, elementwise_affine=affine))
+    x, rotation = randn(2, 5, 12), angles(5, 4)
+    assert [op.name for op, _ in recorded_calls(lambda: layer(x, rotation=rotation))] == ["qk_norm_rope", "attention"]
+    expected = layer(x, rotation=rotation)
+    torch.testing.assert_close(cpu_offload(layer, x.device)(x, rotation=rotation), expected)
 
 
 def test_rotary_tables():

@@ -158,12 +158,20 @@ class Attention(nn.Module):
         return [t.unflatten(-1, (-1, self.dim_head)) for t in tensors]
 
 
+def _is_fusable(norm: Any, x: Tensor) -> bool:
+    """An offloaded norm gets its weights only when it is called."""
+    is_ours = isinstance(norm, (RMSNorm, LayerNorm)) and norm.eps is not None
+    return is_ours and (norm.weight is None or norm.weight.device == x.device)
+
+
 def _norm_rope(
     q: Tensor, k: Tensor, q_norm: Any, k_norm: Any, rotation: Rotation | None, tokens: slice
 ) -> tuple[Tensor, Tensor]:
     cos, sin = (None, None) if rotation is None else (table[..., tokens, :] for table in rotation)
-    if isinstance(q_norm, RMSNorm) and q_norm.weight is not None and q_norm.eps is not None:
-        return ops.qk_norm_rope(q, k, q_norm.weight, k_norm.weight, cos, sin, eps=q_norm.eps)
+    if _is_fusable(q_norm, q) and type(k_norm) is type(q_norm):
+        kind = "rms" if isinstance(q_norm, RMSNorm) else "layer"
+        options = {"eps": q_norm.eps, "norm": kind, "q_bias": q_norm.bias, "k_bias": k_norm.bias}
+        return ops.qk_norm_rope(q, k, q_norm.weight, k_norm.weight, cos, sin, **options)
     if q_norm is not None:
         q, k = (
             norm(t.flatten(2).unflatten(2, (-1, *norm.normalized_shape))).view(t.shape)
