@@ -2,65 +2,17 @@
 
 import copy
 import itertools
+import statistics
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
-from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
-from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock, Flux2TransformerBlock
-from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
-from diffusers.models.transformers.transformer_wan import WanTransformerBlock
-from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock
+from blocks import BLOCKS, TRACED, WITH_RECIPES
 from torch.utils._pytree import tree_leaves
 
 import ditfuse
-
-
-def turns(*shape):
-    return torch.polar(torch.ones(*shape, 64), torch.randn(*shape, 64))
-
-
-def cos_sin(*shape):
-    return tuple(table.repeat_interleave(2, -1) for table in torch.view_as_real(turns(*shape)).unbind(-1))
-
-
-def wan(width, hidden, per_token=False):
-    def arguments(draw, image, text):
-        time = draw(1, image, 6, width) if per_token else draw(1, 6, width)
-        return draw(1, image, width), draw(1, text, width), time, cos_sin(1, image, 1)
-
-    return lambda: WanTransformerBlock(width, hidden, width // 128, cross_attn_norm=True), arguments
-
-
-def flux(block, width, *tables):
-    def arguments(draw, image, text):
-        streams = draw(1, image, width), draw(1, text, width)
-        if block is Flux2SingleTransformerBlock:
-            streams = draw(1, text + image, width), None
-        return *streams, *(draw(1, count * width) for count in tables), cos_sin(text + image)
-
-    return lambda: block(width, width // 128, 128), arguments
-
-
-def qwen_arguments(draw, image, text):
-    return draw(1, image, 3072), draw(1, text, 3072), None, draw(1, 3072), (turns(image), turns(text))
-
-
-def z_arguments(draw, image, text):
-    return draw(1, image + text, 3840), None, turns(1, image + text), draw(1, 256)
-
-
-BLOCKS = {
-    "wan-1.3b": wan(1536, 8960),
-    "wan-5b": wan(3072, 14336, per_token=True),
-    "wan-14b": wan(5120, 13824),
-    "qwen-image": (lambda: QwenImageTransformerBlock(3072, 24, 128), qwen_arguments),
-    "z-image": (lambda: ZImageTransformerBlock(0, 3840, 30, 30, 1e-5, True), z_arguments),
-    "flux1-double": flux(FluxTransformerBlock, 3072, 1),
-    "flux1-single": flux(FluxSingleTransformerBlock, 3072, 1),
-    "flux2-4b-double": flux(Flux2TransformerBlock, 3072, 6, 6),
-    "flux2-4b-single": flux(Flux2SingleTransformerBlock, 3072, 3),
-}
+from ditfuse.patching import _patcher
 
 
 def contenders(name, device, dtype, tokens, matrices=True):
@@ -130,18 +82,36 @@ def prepared_attention(query, key, value, **options):
     return prepared([t.transpose(1, 2) for t in (query, key, value)], value.shape[-1]).transpose(1, 2)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_all_but_products_and_attention(race, device, monkeypatch, name):
-    eager, compiled, patched = contenders(name, device, torch.bfloat16, 4096, matrices=False)
+def without_products(monkeypatch):
     monkeypatch.setattr(F, "linear", lambda x, weight, bias=None: prepared([x], weight.shape[0]))
     monkeypatch.setattr(F, "scaled_dot_product_attention", prepared_attention)
     monkeypatch.setattr(PREPARED, "buffers", [])
+
+
+@torch.library.custom_op("benchmark::allocated", mutates_args=())
+def allocated(x: torch.Tensor, width: int) -> torch.Tensor:
+    return x.new_ones(*x.shape[:-1], width)
+
+
+allocated.register_fake(lambda x, width: x.new_empty(*x.shape[:-1], width))
+
+
+def allocating_linear(x, weight, bias=None):
+    """Allocates its result, as a real product does, and skips the arithmetic."""
+    return allocated(x, weight.shape[0])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_all_but_products_and_attention(race, device, monkeypatch, name):
+    eager, compiled, patched = contenders(name, device, torch.bfloat16, 4096, matrices=False)
+    without_products(monkeypatch)
     result, ratios = race(patched, {"(set-up)": PREPARED.refill, "eager": eager, "compile": compiled}, rounds=7)
     result = [t.clone() for t in tree_leaves(result)]
     PREPARED.refill()
     with torch.no_grad():
         assert distance(result, eager()) < 1e-2
     assert ratios["eager"] >= 3
+    assert ratios["compile"] >= 1
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -173,11 +143,63 @@ def peak_bytes(call, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 @pytest.mark.parametrize("name", BLOCKS)
-def test_peak_memory(device, monkeypatch, capsys, name, dtype):
-    eager, _, patched = contenders(name, device, dtype, 1024, matrices=False)
-    # A product allocates its result, as the real one does, and skips the arithmetic.
-    monkeypatch.setattr(F, "linear", lambda x, weight, bias=None: x.new_ones(*x.shape[:-1], weight.shape[0]))
+def test_peak_memory(device, monkeypatch, report, name, dtype):
+    eager, compiled, patched = contenders(name, device, dtype, 1024, matrices=False)
+    monkeypatch.setattr(F, "linear", allocating_linear)
     theirs, ours = peak_bytes(eager, device), peak_bytes(patched, device)
-    with capsys.disabled():
-        print(f"\n{name} {dtype}: ours {ours / 2**20:.0f} MiB, eager {theirs / 2**20:.0f} MiB ({ours / theirs:.2f})")
+    line = f"ours {ours / 2**20:.0f} MiB, eager {theirs / 2**20:.0f} MiB ({ours / theirs:.2f})"
+    if dtype == torch.bfloat16:
+        line += f", compile {peak_bytes(compiled, device) / 2**20:.0f} MiB"
+    report(line)
     assert ours < theirs
+
+
+@pytest.mark.parametrize("name", TRACED)
+@torch.no_grad()
+def test_first_call(device, report, name):
+    """With products and attention, which the comparison treats in its own way."""
+    _, _, patched = contenders(name, device, torch.float32, 384)
+    seconds = []
+    for _ in range(2):
+        started = time.perf_counter()
+        tree_leaves(patched())[0].cpu()
+        seconds.append(time.perf_counter() - started)
+    report(f"{seconds[0] - seconds[1]:.1f} s more than the second")
+    assert seconds[0] - seconds[1] < 10
+
+
+@pytest.mark.parametrize("name", WITH_RECIPES)
+def test_a_recipe_earns_its_place(report, device, monkeypatch, name):
+    """Against tracing the same block. With 16 tokens, the time is the host's, which a GPU may have to wait for."""
+
+    def both(tokens):
+        with monkeypatch.context() as context:
+            context.setattr(_patcher, "_BLOCKS", {})
+            traced = contenders(name, device, torch.bfloat16, tokens, matrices=False)[2]
+        return contenders(name, device, torch.bfloat16, tokens, matrices=False)[2], traced
+
+    monkeypatch.setattr(F, "linear", allocating_linear)
+    memory = [peak_bytes(call, device) for call in both(1024)]
+    without_products(monkeypatch)
+    seconds = {}
+    for tokens, rounds in ((4096, 9), (16, 301)):
+        PREPARED.buffers = []
+        seconds[tokens] = medians(both(tokens), rounds, device)
+    host = " against ".join(f"{each * 1e3:.2f}" for each in seconds[16])
+    ratios = seconds[4096][1] / seconds[4096][0], memory[1] / memory[0], seconds[16][1] / seconds[16][0]
+    report(f"traced over recipe: time {ratios[0]:.2f}, memory {ratios[1]:.2f}, host {ratios[2]:.2f} ({host} ms)")
+    assert max(ratios) > 1.1
+
+
+@torch.no_grad()
+def medians(calls, rounds, device):
+    times = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, own in zip(calls, times, strict=True):
+            PREPARED.refill()
+            torch.get_device_module(device).synchronize()
+            started = time.perf_counter()
+            call()
+            torch.get_device_module(device).synchronize()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own[1:]) for own in times]

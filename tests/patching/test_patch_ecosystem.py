@@ -1,6 +1,7 @@
 """What people do to a model keeps working when it is patched, in either order."""
 
 import copy
+import functools
 import inspect
 import io
 
@@ -13,7 +14,19 @@ from accelerate.hooks import remove_hook_from_module
 from diffusers import hooks
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from peft import LoraConfig
-from tiny_models import FAMILIES, build, check_fused, distance, flux, flux2, originals_run, qwen_image, wan, z_image
+from tiny_models import (
+    FAMILIES,
+    MOSTLY_SLOW,
+    build,
+    check_fused,
+    distance,
+    flux,
+    flux2,
+    originals_run,
+    qwen_image,
+    wan,
+    z_image,
+)
 from torch import nn
 
 import ditfuse
@@ -46,8 +59,7 @@ def add_lora(model):
 def test_lora(make, patch_first):
     patched, plain, run = with_and_without(make, add_lora, patch_first)
     expected = run(plain)
-    # Only an activation's saving is lost: a wrapped layer's result is not ours to overwrite.
-    check_fused(run, patched, expected, {"Flux2FeedForward" if make is flux2 else "FeedForward"})
+    check_fused(run, patched, expected)
     patched.disable_adapters()
     assert distance(run(patched), expected) > 0.01
     patched.enable_adapters()
@@ -109,7 +121,7 @@ def test_group_offload(make, level, patch_first, tmp_path):
     patched, plain, run = with_and_without(make, offload, patch_first)
     expected = run(plain)
     for _ in range(2):
-        check_fused(run, patched, expected, {"FeedForward"} if level == "leaf_level" else ())
+        check_fused(run, patched, expected)
     ditfuse.unpatch(patched)
     assert torch.equal(run(patched), expected)
 
@@ -154,7 +166,7 @@ def test_skip_layer_guidance_still_intercepts_attention():
     check_fused(run, patched, run(plain))
 
 
-@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize("make", MOSTLY_SLOW)
 def test_forward_hooks_fire_and_what_they_keep_is_not_overwritten(make):
     plain, run = build(make)
     patched = copy.deepcopy(plain)
@@ -220,29 +232,32 @@ def test_qwen_ignores_padded_text():
     check_fused(run, model, expected, encoder_hidden_states=text)
 
 
+@functools.cache
+def halving(processor):
+    class Halving(processor):
+        def __call__(self, attn, hidden_states, *args, **kwargs):
+            return super().__call__(attn, hidden_states / 2, *args, **kwargs)
+
+    Halving.__call__.__signature__ = inspect.signature(processor.__call__)
+    return Halving
+
+
 @both_orders
-@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize("make", MOSTLY_SLOW)
 def test_custom_attention_processors(make, patch_first):
-    calls = []
+    def attentions(model):
+        return [module for module in model.modules() if hasattr(module, "processor")]
 
     def customise(model):
-        for attn in [module for module in model.modules() if hasattr(module, "processor")]:
-
-            class Halving(type(attn.processor)):
-                def __call__(self, attn, hidden_states, *args, **kwargs):
-                    calls.append(attn)
-                    return super().__call__(attn, hidden_states / 2, *args, **kwargs)
-
-            Halving.__call__.__signature__ = inspect.signature(type(attn.processor).__call__)
-            attn.set_processor(Halving())
+        for attn in attentions(model):
+            attn.set_processor(halving(type(attn.processor))())
 
     patched, plain, run = with_and_without(make, customise, patch_first)
-    assert not calls
-    check_fused(run, patched, run(plain), {type(attn).__name__ for attn in calls})
-    assert {entry.detail for entry in ditfuse.patch(patched).skipped} == {
-        "for as long as it has the attention processor Halving"
-    }
-    for attn in calls:
+    check_fused(run, patched, run(plain))
+    details = [entry.detail for entry in ditfuse.patch(patched).fused if entry.kind.endswith("Attention")]
+    assert all("attention; no recipe applies, since it has the attention processor Halving" in d for d in details)
+    assert any("QK-norm + RoPE" in detail for detail in details)
+    for attn in attentions(patched) + attentions(plain):
         attn.set_processor(type(attn.processor).__base__())
     check_fused(run, patched, run(plain))
 
@@ -254,7 +269,7 @@ def test_an_ip_adapter():
 
     patched, plain, run = with_and_without(flux, adapt, patch_first=False)
     extra = {"joint_attention_kwargs": {"ip_hidden_states": [torch.randn(2, 4, 12)]}}
-    check_fused(run, patched, run(plain, **extra), {"FluxAttention"}, **extra)
+    check_fused(run, patched, run(plain, **extra), **extra)
 
 
 def test_a_chosen_attention_kernel_is_used(monkeypatch):
@@ -386,4 +401,4 @@ def test_a_frozen_model_is_fused_without_no_grad():
     expected = run(model.requires_grad_(False))
     ditfuse.patch(model)
     with torch.enable_grad():
-        check_fused(run, model, expected, {"FeedForward"})
+        check_fused(run, model, expected)

@@ -122,10 +122,10 @@ def test_fused_projections(make):
     check_fused(run, model, expected)
 
 
-def test_a_windowed_wan_attention_is_left_alone():
+def test_a_windowed_wan_attention_is_traced():
     model, run = build(wan_stand_ins.original_21)
     model.self_attn.window_size, expected = (2, 2), run(model)
-    assert ditfuse.patch(model).skipped == (("self_attn", "GridAttention", "it attends within a window"),)
+    assert ditfuse.patch(model).fused[1].detail.endswith("no recipe applies, since it attends within a window")
     check_fused(run, model, expected)
 
 

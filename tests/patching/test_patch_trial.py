@@ -1,4 +1,4 @@
-"""A block that is not what we know stays as it is, and one warning says so."""
+"""A block that is not what its recipe expects is traced as any other is, and one warning says so."""
 
 import functools
 
@@ -7,10 +7,11 @@ import torch
 import wan_stand_ins
 from diffusers.models import activations
 from diffusers.models.transformers import transformer_flux, transformer_wan, transformer_z_image
-from tiny_models import FAMILIES, build, check_fused, flux, wan, z_image
+from tiny_models import MOSTLY_SLOW, build, check_fused, flux, wan, z_image
 
 import ditfuse
 from ditfuse.patching import _trial
+from ditfuse.patching._instance import fused_forward
 
 BLOCK = transformer_wan.WanTransformerBlock
 FORWARD = BLOCK.forward
@@ -24,19 +25,22 @@ def alter(monkeypatch, owner, name, change):
     )
 
 
-def check_left_alone(make, kind, reason):
+def traced_instead(report):
+    return [entry for entry in report.fused if "no recipe applies" in entry.detail]
+
+
+def check_traced(make, kind, reason):
     model, run = build(make)
     expected = run(model)
-    with pytest.warns(ditfuse.DitfuseWarning, match=f"{kind} is left unpatched: .*{reason}") as caught:
+    with pytest.warns(ditfuse.DitfuseWarning, match=f"{kind} does not fit its recipe, .*{reason}") as caught:
         report = ditfuse.patch(model)
     assert len(caught) == 1
-    left = [model.get_submodule(entry.path) for entry in report.skipped]
-    assert left and {type(module).__name__ for module in left} == {kind}
-    assert not any("forward" in vars(part) for module in left for part in module.modules())
+    assert {entry.kind for entry in traced_instead(report)} == {kind}
     check_fused(run, model, expected)
+    return [fused_forward(model.get_submodule(entry.path)).fused() for entry in traced_instead(report)]
 
 
-@pytest.mark.parametrize("make", [*FAMILIES, wan_stand_ins.original_21, wan_stand_ins.mova])
+@pytest.mark.parametrize("make", [*MOSTLY_SLOW, wan_stand_ins.original_21, wan_stand_ins.mova])
 def test_a_block_that_is_a_thousandth_off(make, monkeypatch):
     block = next(type(module) for module in make()[0].modules() if "Block" in type(module).__name__)
 
@@ -45,7 +49,8 @@ def test_a_block_that_is_a_thousandth_off(make, monkeypatch):
         return (result[0], result[1] * 1.001) if isinstance(result, tuple) else result * 1.001
 
     alter(monkeypatch, block, "forward", change)
-    check_left_alone(make, block.__name__, "its maths")
+    for fused in check_traced(make, block.__name__, "its maths"):
+        assert "gated residual" in fused and "activation" in fused
 
 
 def alter_arguments(monkeypatch, change):
@@ -57,17 +62,17 @@ def alter_arguments(monkeypatch, change):
 
 def test_another_order_of_modulation_rows(monkeypatch):
     alter_arguments(monkeypatch, lambda text, temb, rope: (text, temb.flip(-2), rope))
-    check_left_alone(wan, "WanTransformerBlock", "its maths")
+    check_traced(wan, "WanTransformerBlock", "its maths")
 
 
 def test_a_change_in_a_branch_that_this_input_does_not_take(monkeypatch):
     alter(monkeypatch, transformer_z_image, "select_per_token", lambda f, noisy, clean, *rest: f(clean, noisy, *rest))
-    check_left_alone(z_image, "ZImageTransformerBlock", "its maths")
+    check_traced(z_image, "ZImageTransformerBlock", "its maths")
 
 
 def test_another_argument_passed_to_attention(monkeypatch):
     alter_arguments(monkeypatch, lambda text, temb, rope: (text, temb, None))
-    check_left_alone(wan, "WanTransformerBlock", "passes or returns other values")
+    check_traced(wan, "WanTransformerBlock", "passes or returns other values")
 
 
 def test_a_new_argument(monkeypatch):
@@ -75,22 +80,22 @@ def test_a_new_argument(monkeypatch):
         return FORWARD(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
 
     monkeypatch.setattr(BLOCK, "forward", forward)
-    check_left_alone(wan, "WanTransformerBlock", r"its arguments .*attention_mask=None")
+    check_traced(wan, "WanTransformerBlock", r"its arguments .*attention_mask=None")
 
 
 def test_an_argument_of_a_new_form(monkeypatch):
     alter_arguments(monkeypatch, lambda text, temb, rope: (text[:, :3], temb, rope))
-    check_left_alone(wan, "WanTransformerBlock", "could not be compared")
+    check_traced(wan, "WanTransformerBlock", "could not be compared")
 
 
 def test_another_rotation(monkeypatch):
     alter(monkeypatch, transformer_flux, "apply_rotary_emb", lambda f, *a, **k: f(*a, **k, use_real_unbind_dim=-2))
-    check_left_alone(flux, "FluxAttention", "its maths")
+    assert all("QK-norm + RoPE" in fused for fused in check_traced(flux, "FluxAttention", "its maths"))
 
 
 def test_another_activation(monkeypatch):
     monkeypatch.setattr(activations.GELU, "gelu", lambda self, x: x * torch.sigmoid(1.702 * x))
-    check_left_alone(wan, "FeedForward", "its maths")
+    check_traced(wan, "FeedForward", "its maths")
 
 
 def test_eps_outside_the_root(monkeypatch):
@@ -100,7 +105,7 @@ def test_eps_outside_the_root(monkeypatch):
     monkeypatch.setattr(wan_stand_ins.Rms, "forward", forward)
     with pytest.warns(ditfuse.DitfuseWarning, match="its maths"):
         report = ditfuse.patch(build(wan_stand_ins.mova)[0])
-    assert [entry.path for entry in report.skipped] == ["self_attn", "cross_attn"]
+    assert [entry.path for entry in traced_instead(report)] == ["self_attn", "cross_attn"]
 
 
 def test_a_subclass_that_overrides_forward(monkeypatch):
@@ -110,7 +115,7 @@ def test_a_subclass_that_overrides_forward(monkeypatch):
             return super().forward(hidden_states, encoder_hidden_states, temb, rotary_emb)
 
     monkeypatch.setattr(transformer_wan, "WanTransformerBlock", Counting)
-    check_left_alone(wan, "Counting", "overrides forward")
+    check_traced(wan, "Counting", "overrides forward")
 
 
 def test_one_odd_block_among_good_ones():
@@ -118,7 +123,7 @@ def test_one_odd_block_among_good_ones():
     model.blocks[1].norm3 = torch.nn.Sequential(model.blocks[1].norm3, torch.nn.Tanh())
     expected = run(model)
     with pytest.warns(ditfuse.DitfuseWarning):
-        assert [entry.path for entry in ditfuse.patch(model).skipped] == ["blocks.1"]
+        assert [entry.path for entry in traced_instead(ditfuse.patch(model))] == ["blocks.1"]
     check_fused(run, model, expected)
 
 
@@ -151,7 +156,7 @@ def test_attention_that_takes_only_16_bits_is_tried_in_bf16(monkeypatch, factor)
     monkeypatch.setattr(_trial, "settings_to_try", lambda: settings)
     model, _ = build(wan_stand_ins.original_21)
     if factor == 1:
-        assert not ditfuse.patch(model).skipped
+        assert not traced_instead(ditfuse.patch(model))
     else:
         with pytest.warns(ditfuse.DitfuseWarning, match="its maths"):
-            assert len(ditfuse.patch(model).skipped) == 2
+            assert len(traced_instead(ditfuse.patch(model))) == 2

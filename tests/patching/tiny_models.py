@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import diffusers
+import pytest
 import torch
 import wan_stand_ins
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -105,6 +106,7 @@ def z_image_omni():
 
 
 FAMILIES = [wan, qwen_image, z_image, flux, flux2]
+MOSTLY_SLOW = [wan, *(pytest.param(make, marks=pytest.mark.slow) for make in FAMILIES[1:])]
 VARIANTS = [wan_image, wan_per_token, wan_vace, wan_animate, qwen_image_edit, z_image_omni]
 if hasattr(diffusers, "WanAnimate2Transformer3DModel"):
     VARIANTS.append(wan_animate_2)
@@ -138,11 +140,17 @@ def originals_run():
             if isinstance(module, torch.nn.Module) and fused_forward(module):
                 names.add(type(module).__name__)
 
+    # Watching the tracer at work would take three times as long.
+    tracer = torch._dynamo.callback_handler
+    pause = tracer.register_start_callback(lambda _: sys.setprofile(None))
+    resume = tracer.register_end_callback(lambda _: sys.setprofile(watch))
     sys.setprofile(watch)
     try:
         yield names
     finally:
         sys.setprofile(None)
+        tracer.remove_start_callback(pause)
+        tracer.remove_end_callback(resume)
 
 
 def check_fused(run, model, expected, unfused=(), **changes):

@@ -11,7 +11,7 @@ from ..options import parse_options
 from .arguments import BenchOptions, TuneOptions, parse_command, read_job, read_service
 from .stderr import tolerant_stderr
 
-_PACKAGES = {"generate": RUNNER, "serve": (*RUNNER, *SERVER)}
+_PACKAGES = {"generate": RUNNER, "serve": (*RUNNER, *SERVER), "coverage": (*KERNELS, "diffusers")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 from .doctor import doctor
 
                 return doctor(**given)
+            if command == "coverage":
+                from .coverage import coverage
+
+                return coverage(**given)
             if command == "bench":
                 options = parse_options(BenchOptions(), given)
                 from .bench import bench

@@ -182,6 +182,8 @@ def _build_parser() -> argparse.ArgumentParser:
     doctor.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if present)")
     _add_flags(commands.add_parser("bench", help="time the kernels on this machine", **common), BenchOptions)
     _add_flags(commands.add_parser("tune", help="find the fastest kernels for this machine", **common), TuneOptions)
+    coverage = commands.add_parser("coverage", help="show what patch fuses in diffusers' transformers", **common)
+    coverage.add_argument("--models", help="class names, such as SD3Transformer2DModel (default: all)", metavar="X")
     return parser
 
 
@@ -192,7 +194,7 @@ def parse_command(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if strays and strays[0].startswith("-"):
         others = {"serve": _SERVE_KNOWN, "bench": option_names(BenchOptions), "tune": option_names(TuneOptions)}
         flag = strays[0].partition("=")[0]
-        known = others.get(given["command"], _KNOWN)
+        known = (others | {"coverage": ["models"]}).get(given["command"], _KNOWN)
         raise InputError(f"there is no flag {flag}{suggestion(flag, map(label, known))}")
     if strays:
         raise InputError(f"{strays[0]!r} follows no flag; put quotes round a value that has spaces")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from torch.fx import GraphModule
 
 from ..errors import RunError, first_line
 from ..rewriting import _calls
-from ..rewriting._backend import Outcome, rewritten
+from ..rewriting._backend import Outcome, calls_flex_attention, depends_on_values, rewritten
 from ..rewriting._memory import WATCHED, written_inputs
 from ._instance import thread
 from ._stand_ins import Cast, SurpriseError
@@ -23,10 +24,19 @@ from ._stand_ins import Cast, SurpriseError
 # A symbolic eps cannot be matched, and two lengths that happen to be equal must not be tied together.
 _SETTINGS = {"specialize_float": True, "suppress_errors": False}
 _SHAPE_SETTINGS = {"use_duck_shape": False}
+# LTX-2's block, the largest that we know of, has about 600.
+_MOST_NODES = 2500
+_LOGGERS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+_ON_VALUES = "its course depends on its tensors' values"
 
 
 class NotCapturedError(Exception):
     """The block's inputs are as they were, and it can still be run in another way."""
+
+    def __init__(self, reason: str, try_parts: bool = True) -> None:
+        super().__init__(reason, try_parts)
+        self.reason = reason
+        self.try_parts = try_parts
 
 
 @dataclasses.dataclass
@@ -40,12 +50,32 @@ class Run:
     has_written: bool = False
 
 
-def _backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def _for_whole(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    if len(module.graph.nodes) > _MOST_NODES:
+        raise NotCapturedError("it has a long loop, which the tracer would unroll for each length", try_parts=False)
+    if depends_on_values(module.graph):
+        raise NotCapturedError(_ON_VALUES)
+    outcome = _outcome(module)
+    if outcome.refusal:
+        raise NotCapturedError(outcome.refusal)
+    return _noting(module, outcome)
+
+
+def _for_parts(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return _noting(module, _outcome(module))
+
+
+def _outcome(module: GraphModule) -> Outcome:
+    if calls_flex_attention(module.graph):
+        raise NotCapturedError("it calls FlexAttention")
     for node in module.graph.nodes:
         if hasattr(node.target, "watched"):
             node.meta[WATCHED] = node.target.watched
+    return rewritten(module, is_block=True)
+
+
+def _noting(module: GraphModule, outcome: Outcome) -> Callable[..., Any]:
     written = written_inputs(module.graph)
-    outcome = rewritten(module, is_block=True)
 
     def graph(*inputs: Any) -> Any:
         run = thread.run
@@ -87,9 +117,13 @@ def _running(cast: Cast, run: Run, precision: str | None, **settings: Any) -> It
         cast.synchronise()
 
 
-def _cause(error: BaseException) -> str:
-    """Dynamo wraps what went wrong."""
-    return first_line(getattr(error, "inner_exception", None) or error).removesuffix(".")
+def _failure(error: BaseException) -> tuple[str, bool]:
+    cause = getattr(error, "inner_exception", None) or error  # Dynamo wraps what went wrong.
+    if isinstance(cause, NotCapturedError):
+        return cause.reason, cause.try_parts
+    if "data-dependent" in (line := first_line(cause).removesuffix(".")).lower():
+        return _ON_VALUES, True
+    return f"it cannot be traced whole ({line})", True
 
 
 class Capture:
@@ -97,10 +131,12 @@ class Capture:
 
     def __init__(self, forward: Callable, whole: bool) -> None:
         self.forward = forward
-        self.failure: str | None = None
+        self.failure: tuple[str, bool] | None = None
         self._has_run = False
         function = _with_own_code(_traced if whole else forward)
-        self._compiled = torch.compile(function, backend=_backend, fullgraph=whole, dynamic=True)
+        self._compiled = torch.compile(
+            function, backend=_for_whole if whole else _for_parts, fullgraph=whole, dynamic=True
+        )
 
     def __call__(self, cast: Cast, args: tuple, kwargs: dict[str, Any], precision: str | None) -> tuple[Any, Run]:
         run = Run(careful=cast.whole and bool(cast.layers) and not self._has_run)
@@ -118,20 +154,30 @@ class Capture:
             with _running(cast, run, precision):
                 result = self._compiled(self.forward, cast.block, args, kwargs)
         except SurpriseError as error:
-            self.failure = str(error)
+            self.failure = str(error), True
             if run.has_written and not run.careful:
                 raise RunError(f"a block had overwritten its input when {error}; the next call allows for it") from None
             for tensor, values in run.saved:
                 tensor.copy_(values)
-            raise NotCapturedError(self.failure) from None
+            raise NotCapturedError(*self.failure) from None
         except Exception as error:  # Another codebase's code can fail the tracer in any way.
             if run.outcomes:
                 raise
-            self.failure = f"it cannot be traced whole ({_cause(error)})"
-            raise NotCapturedError(self.failure) from None
+            self.failure = _failure(error)
+            raise NotCapturedError(*self.failure) from None
         if result is NotImplemented:
-            raise NotCapturedError("torch's tracer is switched off")
+            raise NotCapturedError("torch's tracer is switched off", try_parts=False)
         return result
+
+
+def _is_for_the_user(record: logging.LogRecord) -> bool:
+    """What the tracer cannot do goes into our report instead. TORCH_LOGS still shows its details."""
+    return record.levelno < logging.WARNING or not thread.capturing
+
+
+for _name in _LOGGERS:
+    for _handler in logging.getLogger(_name).handlers:
+        _handler.addFilter(_is_for_the_user)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from ..errors import DitfuseWarning
 from ..ops import _private
 from ..rewriting._backend import Outcome, own_patterns
 from ..rewriting.nodes import DTYPES
-from ._arguments import Arguments
+from ._arguments import Arguments, BlockSizes
 from ._blocks import has_forward, is_linear, linears_in
 from ._hooks import has_global_hooks
 from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_in
@@ -28,7 +28,7 @@ class CapturedForward(InstanceForward):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._names = tuple(inspect.signature(type(module).forward).parameters)[1:]
-        self._widths = tuple(sorted({layer.in_features for layer in linears_in(module)} - {0}))  # type: ignore
+        self._sizes = BlockSizes.of(module)
         # Of the latest call that was fused: its graphs, and why the block was not one graph. None before the first.
         self.outcomes: list[Outcome] | None = None
         self.split: str | None = None
@@ -38,12 +38,16 @@ class CapturedForward(InstanceForward):
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
 
-        try:
-            return self._captured(module, args, kwargs, whole=True)
-        except NotCapturedError as error:
-            self.split = str(error)
-        self._patch_parts(module)
-        return self._captured(module, args, kwargs, whole=False)
+        for whole in (True, False):
+            try:
+                return self._captured(module, args, kwargs, whole)
+            except NotCapturedError as error:
+                self.split = error.reason
+                if not error.try_parts:
+                    break
+            self._patch_parts(module)
+        self.outcomes = []
+        return self.run_original(module, args, kwargs)
 
     def fused(self) -> list[str]:
         found = dict.fromkeys(name for outcome in self.outcomes or () for name in outcome.fused)
@@ -55,7 +59,9 @@ class CapturedForward(InstanceForward):
             return True, "to be traced when it is first called"
         precision = self.attention_precision
         fused = [f"{precision} {name}" if precision and name == "attention" else name for name in self.fused()]
-        left = [reason for outcome in self.outcomes for reason in (*outcome.left, *outcome.faults)]
+        left = [note for each in self.outcomes for note in (*each.left, *each.faults, each.refusal) if note]
+        if not fused and (left or self.split):
+            return False, "; ".join(dict.fromkeys(filter(None, (self.split, *left))))
         notes = [f"traced in parts, since {self.split}"] if self.split else []
         return bool(fused), "; ".join(dict.fromkeys([", ".join(fused) or "nothing matches", *notes, *left]))
 
@@ -78,16 +84,16 @@ class CapturedForward(InstanceForward):
         if cast.obstacle is not None:
             path = next(path for path, part in module.named_modules() if part is cast.obstacle)
             raise NotCapturedError(f"its {path} has a hook")
-        arguments = Arguments(self._widths)
+        arguments = Arguments(self._sizes)
         names = (*self._names, *[""] * len(args))
         args = tuple(map(arguments.prepared, names, args))
         kwargs = {name: arguments.prepared(name, value) for name, value in kwargs.items()}
         forward = type(module).forward
         surroundings = nn.functional.scaled_dot_product_attention, own_patterns(), torch.is_inference_mode_enabled()
-        key = forward, whole, self._widths, tuple(cast.structure), tuple(kwargs), tuple(arguments.form), surroundings
+        key = forward, whole, self._sizes, tuple(cast.structure), tuple(kwargs), tuple(arguments.form), surroundings
         capture = _captures.get(key) or _captures.setdefault(key, Capture(forward, whole))
         if capture.failure:
-            raise NotCapturedError(capture.failure)
+            raise NotCapturedError(*capture.failure)
         result, run = capture(cast, args, kwargs, self.attention_precision)
         if run.has_written or not whole:
             arguments.write_back()
@@ -102,7 +108,7 @@ class CapturedForward(InstanceForward):
         for part in module.children():
             if not has_forward(part):
                 self._patch_parts(part)
-            elif not is_linear(part) and not fused_forward(part) and linears_in(part):
+            elif not is_linear(part) and not fused_forward(part) and len(linears_in(part)) > 1:
                 forward = CapturedForward(part)
                 forward.attention_precision = self.attention_precision
                 forward.install()

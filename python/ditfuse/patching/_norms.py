@@ -1,5 +1,6 @@
 """Plain norm layers, in any model."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def _forward(norm: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
     return normalize(norm, x, _shape(norm))
 
 
+def _at_inference(norm: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
+    """A block that is being trained keeps the original's gradients to the last bit."""
+    return None if torch.is_grad_enabled() else _forward(norm, *args, **kwargs)
+
+
 def _samples(norm: Any, draw: Draw) -> list[dict[str, Any]]:
     return [{"": (draw(BATCH, TOKENS, *_shape(norm)),)}]
 
@@ -39,6 +45,7 @@ def _unless(norm: Any) -> str | None:
 
 
 _NORM = Recipe("norm", _forward, _samples, unless=_unless, overrides=True, any_axes=True, in_block=False)
+INSIDE_RECIPE = dataclasses.replace(_NORM, forward=_at_inference)
 _DIFFUSERS = {"diffusers.models.normalization.RMSNorm", "diffusers.models.normalization.FP32LayerNorm"}
 
 

@@ -93,8 +93,8 @@ class Patcher:
         for part in (submodule(module, name) for name in (*recipe.inlines, *recipe.reads)):
             self._handled.add(part)
             # A norm that gains a hook is called after all.
-            if part is not None and not fused_forward(part) and (recipes := _norms.recipes_for(part)):
-                self._install(part, recipes, None)
+            if part is not None and not fused_forward(part) and _norms.recipes_for(part):
+                self._install(part, (_norms.INSIDE_RECIPE,), None)
 
     def _note(self, path: str, module: nn.Module, forward: FusedForward) -> None:
         recipe = forward.recipe

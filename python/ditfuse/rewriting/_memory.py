@@ -23,7 +23,7 @@ def tensors_of(node: Node) -> list[Tensor]:
 
 
 def _storages(node: Node) -> set[int]:
-    return {id(t.untyped_storage()) for t in tensors_of(node) if t.layout == torch.strided}
+    return {id(t.untyped_storage()) for t in tensors_of(node) if torch._C._has_storage(t)}
 
 
 def works_in_place(node: Node) -> bool:

@@ -91,7 +91,8 @@ def overwrite_spare_inputs(graph: Graph) -> None:
         for number, call in enumerate(node.args if node.target in _OURS else ()):
             for name, tensor in () if "out" in call else _offers(node, number, call):
                 # A kernel copes with any overlap, but the parts of q and k take several.
-                others = [*taken, *(p["x"] for each in node.args for p in each.get("parts", ()) if each is not call)]
+                calls = [each for position, each in enumerate(node.args) if position != number]
+                others = [*taken, *(part["x"] for each in calls for part in each.get("parts", ()))]
                 if memory.is_spare(tensor, node) and all(memory.are_apart(tensor, other) for other in others):
                     node.update_arg(number, {**call, "spare": name})
                     taken.append(tensor)

@@ -69,8 +69,9 @@ def rope_on_some_tokens(node: Node) -> Rewrite | None:
         return None
     if operation(some) != "getitem" or some.args != (normed, index) or normed.users.keys() != {some, node}:
         return None
-    *whole, tokens = index
-    if whole != [slice(None)] * layout.index("S") or not isinstance(tokens, slice) or tokens.step is not None:
+    whole = list(index)
+    tokens = whole.pop(layout.index("S")) if len(whole) > layout.index("S") else None
+    if any(part != slice(None) for part in whole) or not isinstance(tokens, slice) or tokens.step is not None:
         return None
     parts = [{**normed.args[0]["parts"][0], "layout": layout}]
     return Rewrite(_NAME, _calls.heads, ({**call, "parts": parts, "tokens": tokens, "dtype": example(node).dtype},))

@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _FEW = (5, 7, 11, 13, 3, 9, 6, 10, 4, 8, 12)
 _MANY = 16
 # A fixed size above this is taken for a count of tokens.
 _FIXED_LENGTH = 256
-_PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "_grouped_mm", "_scaled_mm"}
+_PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "_grouped_mm", "_scaled_mm", "embedding"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -38,8 +38,8 @@ class Sizes:
         return self.fixed.get(size, size) if type(size) is int else hint(size)
 
 
-def few_tokens(nodes: Iterable[Node]) -> dict[Any, Any]:
-    """A value for each of the graph's symbols, small wherever the tracer's conditions on them allow it."""
+def few_tokens(nodes: Iterable[Node], kept: Collection[Any] = ()) -> dict[Any, Any]:
+    """A value for each of the graph's symbols, small unless it is `kept` or the tracer's conditions forbid it."""
     import sympy  # torch's tracer has loaded it.
 
     values = [value for node in nodes if node.op == "placeholder" for value in tree_leaves(example(node))]
@@ -51,7 +51,7 @@ def few_tokens(nodes: Iterable[Node]) -> dict[Any, Any]:
     conditions = [known.replace(guard.expr) for guard in known.guards]
     symbols = {size.node.expr: sympy.Integer(hint(size)) for size in sizes if size.node.expr.is_Symbol}
     for number, large in enumerate(sorted({value for value in symbols.values() if value > _MANY})):
-        alike = [symbol for symbol, value in symbols.items() if value == large]
+        alike = [symbol for symbol, value in symbols.items() if value == large and symbol not in kept]
         for small in (*_FEW[number % len(_FEW) :], _MANY):
             tried = symbols | dict.fromkeys(alike, sympy.Integer(small))
             if all(condition.xreplace(tried) is not sympy.false for condition in conditions):
@@ -66,7 +66,12 @@ def sizes_to_try(region: Sequence[Node], symbols: dict[Any, Any]) -> list[Sizes]
     widths = {hint(sizes[-1]) for sizes in shapes}
     shapes += [t.shape for node in region for source in node.all_input_nodes for t in tensors_of(source)]
     lengths = {n for sizes in shapes for n in sizes[:-1] if type(n) is int and n > _FIXED_LENGTH and n not in widths}
-    fixed = dict(zip(sorted(lengths), _FEW, strict=False))
+    counts = {n for sizes in shapes for n in sizes[:-1] if type(n) is int}
+    fixed: dict[int, int] = {}
+    for length, few in zip(sorted(lengths), _FEW, strict=False):
+        # Text and image may be joined.
+        part = next((n for n in sorted(counts) if n and length - n in counts - {0}), None)
+        fixed[length] = few if part is None else fixed.get(part, part) + fixed.get(length - part, length - part)
     return [Sizes(symbols, fixed), Sizes({}, {})] if symbols or fixed else [Sizes({}, {})]
 
 
@@ -99,6 +104,7 @@ class Rehearsal:
         if node not in self.values:
             generator = _generator(node)
             values = tree_map_only(Tensor, lambda like: self._drawn(like, generator), example(node))
+            values = tuple(values) if isinstance(values, torch.Size) else values
             self.values[node] = tree_map_only(_SYMBOLIC, self.sizes, values)
         return self.values[node]
 
@@ -130,12 +136,15 @@ class Rehearsal:
                 self.values[node] = operator.attrgetter(str(node.target))(node.graph.owning_module)
             elif node.op.startswith("call"):
                 result = self.values[node] = self._call(node)
+                # A slice with fixed bounds could miss the few tokens, and hide what is done to it.
+                if shape(node) and list(result.shape) != list(map(self.sizes, example(node).shape)):
+                    raise RuntimeError("its shapes do not follow its length")
         return result
 
     def _call(self, node: Node) -> Any:
         if is_foreign(node) or operation(node) in _PRODUCTS:
             return tree_map_only(Tensor, lambda like: self._scrambled(node, like), example(node))
-        if example(node) is None:  # A switch of torch's, or a check of real values.
+        if example(node) is None and operation(node) != "setitem":  # A switch of torch's, or a check of real values.
             return None
         args, kwargs = self.filled((node.args, dict(node.kwargs)))
         if "device" in kwargs:

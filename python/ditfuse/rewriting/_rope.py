@@ -14,10 +14,10 @@ from torch.fx import Node
 
 from . import _calls
 from ._calls import Lookup
-from ._memory import Memory
-from ._rehearsal import Rehearsal, Sizes, rehearsing, sizes_to_try
+from ._memory import Memory, tensors_of
+from ._rehearsal import Rehearsal, Sizes, few_tokens, rehearsing, sizes_to_try
 from ._rewrite import Rewrite, region_of
-from .nodes import ARRANGEMENTS, example, is_real, is_symbolic, operation, rank, shape
+from .nodes import ARRANGEMENTS, example, hint, is_real, is_symbolic, operation, rank, shape
 
 _PRODUCTS = {"mul", "addcmul", "matmul", "einsum"}
 _MIXING = {"cat", "stack", "assign", "view_as_complex", "complex", "flip", "roll", "sum", "getitem", "matmul", "einsum"}
@@ -132,7 +132,7 @@ def _rotation(probe: _Probe, partner: int, layout: str, head: int) -> dict[str, 
     is_first = channel % 2 == 0 if interleaved else channel < partner
     from_first, from_second = (_calls.by_heads(probe(mask), layout, head) for mask in (is_first, ~is_first))
     pairs = int((from_first[0, 0, 0].abs() >= _FIRST_NUMBER).sum()) // 2
-    if not pairs or not (interleaved or pairs == partner):
+    if not pairs or not (interleaved or pairs == partner) or ((from_first + from_second)[..., 2 * pairs :] != 1).any():
         return None
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
@@ -183,13 +183,27 @@ def _found(x: Node, probe: _Probe, region: list[Node]) -> dict[str, Any] | None:
     return min(calls, key=lambda call: _cost(x, call["layout"], call["rotation"]), default=None)
 
 
+def _channel_sizes(x: Node, nodes: list[Node]) -> list[Any]:
+    """The symbolic sizes that do not follow from x's batch, tokens and heads, such as how much of a head is rotated."""
+    leading = {symbol for size in example(x).shape[:-1] if is_symbolic(size) for symbol in size.node.expr.free_symbols}
+    sizes = [size for node in (x, *nodes) for tensor in tensors_of(node) for size in tensor.shape]
+    return [size for size in sizes if is_symbolic(size) and not size.node.expr.free_symbols <= leading]
+
+
 def _probed(x: Node, tables: list[Node], region: list[Node], symbols: dict[Any, Any]) -> dict[str, Any] | None:
-    for sizes in sizes_to_try(region, symbols):
+    channel_sizes = _channel_sizes(x, [*tables, *region])
+    if any(hint(size) is None for size in channel_sizes):
+        return None
+    kept = {symbol for size in channel_sizes for symbol in size.node.expr.free_symbols}
+    for sizes in sizes_to_try(region, few_tokens(x.graph.nodes, kept) if kept else symbols):
         try:
             with rehearsing():
-                return _found(x, _Probe(x, tables, region, sizes), region)
+                call = _found(x, _Probe(x, tables, region, sizes), region)
         except (RuntimeError, IndexError, ValueError):  # The graph does not run at these sizes.
             continue
+        for size in channel_sizes if call else ():
+            int(size)  # The call holds for these alone, and this has the tracer check them.
+        return call
     return None
 
 

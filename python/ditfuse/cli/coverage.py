@@ -1,0 +1,44 @@
+"""ditfuse coverage: what `patch` fuses in a tiny build of each of diffusers' transformers, as a Markdown table."""
+
+import re
+import warnings
+
+import diffusers
+
+from ..errors import DitfuseWarning, InputError
+from ..patching import _zoo
+from ..patching._coverage import FORMULAS, Coverage, coverage_of
+from .arguments import chosen_names
+
+# Kandinsky 5 rounds q and k to bf16 whatever its dtype, and comes nearest.
+_TOLERANCE = 1e-3
+
+
+def coverage(models: str | None = None) -> int:
+    """Exits with 1 if a patched model's result is not its original's."""
+    names = chosen_names("models", models, _zoo.NAMES, _zoo.NAMES)
+    diffusers.logging.set_verbosity_error()
+    print(f"| Model | {' | '.join(FORMULAS)} | By |\n|{'---|' * (len(FORMULAS) + 2)}")
+    results = {}
+    for name in names:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The models' own, about how tiny builds call them.
+                warnings.simplefilter("default", DitfuseWarning)
+                results[name] = coverage_of(name)
+        except InputError as error:
+            if models:
+                raise
+            warnings.warn(f"{error}.", DitfuseWarning, stacklevel=1)
+        else:
+            print(row(name, results[name]), flush=True)
+    fused = sum(bool(result.fused) for result in results.values())
+    wrong = [name for name, result in results.items() if not result.error <= _TOLERANCE]
+    print(f"\n{fused} of {len(results)} are fused beyond their norms, with diffusers {diffusers.__version__}.")
+    print(f"WRONG results: {', '.join(wrong)}." if wrong else "Each gives its original's result.")
+    return int(bool(wrong))
+
+
+def row(name: str, result: Coverage) -> str:
+    marks = ("x" if formula in result.fused else "-" for formula in FORMULAS)
+    return f"| {re.sub(r'Transformer([23]DModel)?$', '', name) or name} | {' | '.join(marks)} | {result.route} |"
