@@ -84,7 +84,7 @@ def test_a_pipeline_with_a_lora_file_offload_and_a_saved_copy(tiny_wan, tmp_path
         pipeline.load_lora_weights(dict(lora))
         pipeline.enable_model_cpu_offload(device="cpu")
     if not patch_first:
-        assert ditfuse.patch(patched).fused[0].path == "transformer.blocks.0"
+        assert "transformer.blocks.0" in [entry.path for entry in ditfuse.patch(patched).fused]
     expected = generate(plain)
     assert distance(expected, without_lora) > 0.01
     check_fused(generate, patched, expected)

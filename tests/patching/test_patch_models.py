@@ -45,9 +45,9 @@ def test_patch_then_unpatch(make):
     assert {entry.detail for entry in report.skipped} <= {"not recognised"}
     assert any("gated residuals" in entry.detail for entry in report.fused)
     assert torch.equal(torch.get_rng_state(), random_state)
-    check_fused(run, model, expected)
     patched = attributes(model)
     assert ditfuse.patch(model) == report and are_the_same(patched, attributes(model))
+    check_fused(run, model, expected)
     with torch.inference_mode():
         check_fused(run, model, expected)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))

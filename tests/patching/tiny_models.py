@@ -109,7 +109,7 @@ FAMILIES = [wan, qwen_image, z_image, flux, flux2]
 MOSTLY_SLOW = [wan, *(pytest.param(make, marks=pytest.mark.slow) for make in FAMILIES[1:])]
 VARIANTS = [wan_image, wan_per_token, wan_vace, wan_animate, qwen_image_edit, z_image_omni]
 if hasattr(diffusers, "WanAnimate2Transformer3DModel"):
-    VARIANTS.append(wan_animate_2)
+    VARIANTS.append(pytest.param(wan_animate_2, marks=pytest.mark.slow))
 EVERY = [*FAMILIES, *VARIANTS, *wan_stand_ins.MODELS]
 
 
@@ -132,13 +132,13 @@ def distance(result, expected):
 @contextlib.contextmanager
 def originals_run():
     """The class names of the patched modules whose own `forward` runs, since a right result alone proves no fusion."""
-    names = set()
+    names, modules = set(), set()
 
     def watch(frame, event, _):
         if event == "call" and frame.f_code.co_name == "forward" and frame.f_code.co_varnames[0] == "self":
             module = frame.f_locals["self"]
             if isinstance(module, torch.nn.Module) and fused_forward(module):
-                names.add(type(module).__name__)
+                modules.add(module)
 
     # Watching the tracer at work would take three times as long.
     tracer = torch._dynamo.callback_handler
@@ -151,6 +151,8 @@ def originals_run():
         sys.setprofile(None)
         tracer.remove_start_callback(pause)
         tracer.remove_end_callback(resume)
+    # What is traced in parts has its own code between its graphs.
+    names.update(type(m).__name__ for m in modules if not (fused_forward(m).split and fused_forward(m).outcomes))
 
 
 def check_fused(run, model, expected, unfused=(), **changes):

@@ -33,8 +33,9 @@ _ON_VALUES = "its course depends on its tensors' values"
 class NotCapturedError(Exception):
     """The block's inputs are as they were, and it can still be run in another way."""
 
-    def __init__(self, reason: str, try_parts: bool = True) -> None:
-        super().__init__(reason, try_parts)
+    def __init__(self, reason: str, try_parts: bool = True, capture: "Capture | None" = None) -> None:
+        super().__init__(reason)
+        self.capture = capture
         self.reason = reason
         self.try_parts = try_parts
 
@@ -139,6 +140,8 @@ class Capture:
         )
 
     def __call__(self, cast: Cast, args: tuple, kwargs: dict[str, Any], precision: str | None) -> tuple[Any, Run]:
+        if self.failure:
+            raise NotCapturedError(*self.failure)
         run = Run(careful=cast.whole and bool(cast.layers) and not self._has_run)
         with contextlib.nullcontext() if self._has_run else _without_tracer_warnings():
             if cast.whole:
@@ -159,12 +162,12 @@ class Capture:
                 raise RunError(f"a block had overwritten its input when {error}; the next call allows for it") from None
             for tensor, values in run.saved:
                 tensor.copy_(values)
-            raise NotCapturedError(*self.failure) from None
+            raise NotCapturedError(*self.failure, self) from None
         except Exception as error:  # Another codebase's code can fail the tracer in any way.
             if run.outcomes:
                 raise
             self.failure = _failure(error)
-            raise NotCapturedError(*self.failure) from None
+            raise NotCapturedError(*self.failure, self) from None
         if result is NotImplemented:
             raise NotCapturedError("torch's tracer is switched off", try_parts=False)
         return result

@@ -1,6 +1,8 @@
 """The `forward` of a block that has no recipe: its own maths, traced and rewritten."""
 
+import contextlib
 import inspect
+import operator
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,11 @@ if TYPE_CHECKING:
     from ._capture import Capture
 
 _ORDER = ("norm", "norm + modulate", "residual", "gated residual", "QK-norm", "RoPE", "QK-norm + RoPE", "attention")
-_captures: dict[tuple, "Capture"] = {}
+# The tracer takes torch's functions to stay as they are.
+_replaceable = operator.attrgetter("scaled_dot_product_attention", "linear", "layer_norm", "rms_norm", "gelu", "silu")
+_MOST_CAPTURES = 64
+# For each `forward`, by all else that they depend on and that the tracer does not check.
+_captures: dict[Any, dict[tuple, "Capture"]] = {}
 
 
 class CapturedForward(InstanceForward):
@@ -38,16 +44,21 @@ class CapturedForward(InstanceForward):
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
 
-        for whole in (True, False):
-            try:
-                return self._captured(module, args, kwargs, whole)
-            except NotCapturedError as error:
-                self.split = error.reason
-                if not error.try_parts:
-                    break
-            self._patch_parts(module)
-        self.outcomes = []
-        return self.run_original(module, args, kwargs)
+        try:
+            return self._captured(module, args, kwargs, whole=True)
+        except NotCapturedError as error:
+            self.split, try_parts, capture = error.reason, error.try_parts, error.capture
+        try:
+            if try_parts:
+                self._patch_parts(module)
+                with contextlib.suppress(NotCapturedError):
+                    return self._captured(module, args, kwargs, whole=False)
+            self.outcomes = []
+            return self.run_original(module, args, kwargs)
+        except Exception:
+            if capture is not None:  # The arguments were at fault, and the next call's may be traced.
+                capture.failure = None
+            raise
 
     def fused(self) -> list[str]:
         found = dict.fromkeys(name for outcome in self.outcomes or () for name in outcome.fused)
@@ -89,11 +100,13 @@ class CapturedForward(InstanceForward):
         args = tuple(map(arguments.prepared, names, args))
         kwargs = {name: arguments.prepared(name, value) for name, value in kwargs.items()}
         forward = type(module).forward
-        surroundings = nn.functional.scaled_dot_product_attention, own_patterns(), torch.is_inference_mode_enabled()
-        key = forward, whole, self._sizes, tuple(cast.structure), tuple(kwargs), tuple(arguments.form), surroundings
-        capture = _captures.get(key) or _captures.setdefault(key, Capture(forward, whole))
-        if capture.failure:
-            raise NotCapturedError(*capture.failure)
+        surroundings = _replaceable(nn.functional), own_patterns(), torch.is_inference_mode_enabled()
+        key = whole, self._sizes, tuple(cast.structure), tuple(kwargs), tuple(arguments.form), surroundings
+        known = _captures.setdefault(forward, {})
+        if (capture := known.get(key)) is None:
+            if len(known) >= _MOST_CAPTURES:
+                raise NotCapturedError("it changes too often to be traced each time", try_parts=False)
+            capture = known.setdefault(key, Capture(forward, whole))
         result, run = capture(cast, args, kwargs, self.attention_precision)
         if run.has_written or not whole:
             arguments.write_back()
@@ -101,6 +114,9 @@ class CapturedForward(InstanceForward):
             self._warn(module, run.outcomes)
         self.outcomes = run.outcomes
         self.split = None if whole else self.split
+        if self.attention_precision and whole and any(map(_attends_without_us, run.outcomes)):
+            message = f"attention_precision has no effect in {type(module).__name__}; the report says what was fused."
+            warnings.warn(message, DitfuseWarning, stacklevel=1)
         return result
 
     def _patch_parts(self, module: nn.Module) -> None:
@@ -117,6 +133,12 @@ class CapturedForward(InstanceForward):
         kind = type(module).__name__
         for fault in (fault for outcome in outcomes for fault in outcome.faults):
             warnings.warn(f"a match in {kind} is left unfused: {fault}.", DitfuseWarning, stacklevel=1)
+
+
+def _attends_without_us(outcome: Outcome) -> bool:
+    """A block may have no attention at all. One that has RoPE, QK-norm or torch's attention has some."""
+    words = " ".join((*outcome.fused, *outcome.left))
+    return "attention" not in outcome.fused and any(word in words for word in ("QK-norm", "RoPE", "attention"))
 
 
 def _is_intercepted(tensors: list[Tensor]) -> bool:

@@ -5,6 +5,7 @@ Hooks, adapters and other libraries' quantised layers then run as ever, from ins
 
 import collections
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ._hooks import is_hooked
 from ._instance import ATTRIBUTES, thread
 from ._quantized_linear import QuantizedLinear
 
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _NOT_SHARED = frozenset((*ATTRIBUTES, *_HOOKS, "forward", "_modules", "_compiled_call_impl"))
 
@@ -37,7 +39,9 @@ class Cast:
         # The first hooked part that no graph can call.
         self.obstacle: nn.Module | None = None
         self._twins: list[tuple[nn.Module, nn.Module, dict[str, Any]]] = []
+        self._kinds: dict[type, None] = {type(block): None}
         self.block = self._twin(block, self._children(block), None)
+        self.structure += [method for kind in self._kinds for method in _methods(kind)]
 
     def _children(self, module: nn.Module) -> dict[str, nn.Module]:
         """Those that have a twin."""
@@ -50,7 +54,8 @@ class Cast:
     def _cast(self, module: Any) -> nn.Module:
         kind = type(module)
         hooked = is_hooked(module)
-        self.structure.append(kind.forward)
+        self.structure.append(kind)
+        self._kinds[kind] = self._kinds[type(vars(module).get("processor"))] = None
         if kind is nn.Linear and not hooked and type(module.weight) is nn.Parameter:
             return module
         slot = len(self.layers)
@@ -92,6 +97,11 @@ class Cast:
             return self.layers[slot](*args, **kwargs)
         finally:
             thread.capturing = True
+
+
+def _methods(kind: type) -> list[Any]:
+    """The tracer does not notice when one is replaced, as extensions to a model often do."""
+    return [v for base in kind.__mro__[:-1] if base is not nn.Module for v in vars(base).values() if type(v) in _METHODS]
 
 
 @functools.cache
