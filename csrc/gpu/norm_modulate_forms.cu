@@ -81,8 +81,7 @@ __global__ void __launch_bounds__(Here::kThreads) norm_form_kernel(const Params<
   }
 
   if constexpr (kForm & kLayerNorm) {
-    float sum = 0;
-    for_held(y, [&](float value) { sum += value; });
+    const float sum = fold_held(y, y[0].at[0], [](float a, float b) { return a + b; });
     const float mean = exact_token_mean<Here, 0>(sum);
     for_held(y, [&](float& value) { value -= mean; });
   }

@@ -104,12 +104,12 @@ DITFUSE_DEVICE float token_mean(float value) {
 }
 
 // For a mean that is subtracted, and must leave nothing of a constant row. Sums of bf16 values that lie close together
-// are exact, so only the reciprocal's error has to be taken out, in fewer instructions than a division has.
+// are exact, so only the reciprocal's error has to be taken out. It is held in two floats, which spares a division.
 template <class Here, int Slot>
 DITFUSE_DEVICE float exact_token_mean(float value) {
-  constexpr float kWidth = Here::kWidth;
-  const float sum = token_sum<Here, Slot>(value), mean = sum * (1 / kWidth);
-  return fmaf(fmaf(-mean, kWidth, sum), 1 / kWidth, mean);
+  constexpr float kHigh = 1.0 / Here::kWidth, kLow = 1.0 / Here::kWidth - kHigh;
+  const float sum = token_sum<Here, Slot>(value);
+  return kLow == 0 ? sum * kHigh : fmaf(sum, kHigh, sum * kLow);
 }
 
 template <int kHeld, class Body>
@@ -119,6 +119,14 @@ DITFUSE_DEVICE void for_held(Floats<kWide> (&held)[kHeld], Body body) {
 #pragma unroll
     for (int j = 0; j < kWide; ++j) body(held[i].at[j]);
   }
+}
+
+// `first` stands for the first value, which saves combining that with a zero.
+template <int kHeld, class Combine>
+DITFUSE_DEVICE float fold_held(const Floats<kWide> (&held)[kHeld], float first, Combine combine) {
+#pragma unroll
+  for (int i = 1; i < kHeld * kWide; ++i) first = combine(first, held[i / kWide].at[i % kWide]);
+  return first;
 }
 
 // Where a kernel's result goes: bf16 rows, or 8-bit rows and their scales. int8 is rotated in groups of 256.
@@ -138,8 +146,8 @@ struct Output {
       constexpr int kGroup = kType == DType::i8 ? kLanes * kWide : 1;
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) rotate(held[i], kGroup);
-      float largest = 0;
-      for_held(held, [&](float value) { largest = larger_magnitude(largest, value); });
+      const auto larger = [](float a, float b) { return larger_magnitude(a, b); };
+      const float largest = fold_held(held, fabsf(held[0].at[0]), larger);
       const uint32_t bits = max_of_32_lanes(bit_cast<uint32_t>(largest));
       const auto combine = [](uint32_t a, uint32_t b) { return a > b ? a : b; };
       const Scaling scaling = scaling_for<kType>(bit_cast<float>(over_groups<Here::kGroups, 2>(bits, combine)), kGroup);
