@@ -118,7 +118,7 @@ struct Side {
   template <class T>
   void process(int64_t batch, int64_t token, const Angles& angles, Rotation shared_rotation) const {
     if (!x.data || token >= x.size[1]) return;
-    const int64_t heads = x.size[2];
+    const int64_t heads = x.size[2], width = x.size[3];
     // Norms for a run of heads come first, so that their square roots overlap instead of stalling each head.
     constexpr int64_t kRun = 16;
     Scaling scalings[kRun];
@@ -126,7 +126,12 @@ struct Side {
     for (int64_t first = 0; first < heads; first += kRun) {
       const int64_t end = heads - first < kRun ? heads : first + kRun;
       for (int64_t head = first; head < end; ++head) {
-        scalings[head - first] = norm == Norm::none || across ? shared : scaling_of<T>(batch, token, head, head + 1);
+        Scaling& scaling = scalings[head - first];
+        if (norm == Norm::rms && !across) {  // The usual case, where a call for each head would cost a tenth.
+          scaling = rms_scaling(squares_of(row_of<T>(x, batch, token, head), width), width);
+        } else {
+          scaling = norm == Norm::none || across ? shared : scaling_of<T>(batch, token, head, head + 1);
+        }
       }
       for (int64_t head = first; head < end; ++head) {
         const Rotation rotation = angles.by_head ? angles.at(batch, token, head) : shared_rotation;
@@ -140,6 +145,8 @@ struct Side {
     float mean, factor;
   };
 
+  Scaling rms_scaling(Vec squares, int64_t count) const { return {0, 1 / sqrtf(sum(squares) / count + eps)}; }
+
   // For one norm over these heads.
   template <class T>
   Scaling scaling_of(int64_t batch, int64_t token, int64_t first, int64_t end) const {
@@ -149,10 +156,7 @@ struct Side {
       for (int64_t head = first + 1; head < end; ++head) result = result + of_head(row_of<T>(x, batch, token, head));
       return result;
     };
-    if (norm == Norm::rms) {
-      const Vec squares = total([=](const T* row) { return squares_of(row, width); });
-      return {0, 1 / sqrtf(sum(squares) / count + eps)};
-    }
+    if (norm == Norm::rms) return rms_scaling(total([=](const T* row) { return squares_of(row, width); }), count);
     const auto about = [&](float centre) {
       return total([=](const T* row) { return sums_about(centre, row, width); });
     };
