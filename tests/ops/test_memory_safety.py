@@ -29,6 +29,7 @@ CALLS = {
     "head biases": (lambda q, a, b: ops.qk_norm(q, q, None, None, q_bias=a, k_bias=b), HEADS, (2, 8), (16,)),
     "head tables": (lambda x, c, s: ops.rope(x, c, s, start=1, per_channel=True), HEADS, *[(1, 2, 2, 8)] * 2),
     "two axes": (lambda x, s, out: ops.norm_modulate(x, s, out=out), *[ROWS[1:]] * 3),
+    "one run": (lambda x, s, out: ops.norm_modulate(x, s, out=out), HEADS, (8,), HEADS),
     # These are copied before an op sees them.
     "five axes": (lambda r, x, gate, out: ops.gated_residual(r, x, gate, out=out), TURNED, TURNED, CHECKERED, TURNED),
     "five axes, gated": (lambda x, v, out: ops.swiglu(x, values=v, out=out), *[TURNED] * 3),

@@ -30,15 +30,19 @@ def at_any_rank(
     for name, tensor in shaped.items():
         _check_shape(name, tensor, (*leading, 1) if name == "out_scales" else x.shape)
     given_tables = _present(call, tables)
-    check_storages(**shaped, **given_tables)  # The op sees only the copies of those that no view can fold.
-    aligned = {name: _aligned(name, table, x) for name, table in given_tables.items()}
-
-    split = _best_split(leading, list(shaped.values()), list(aligned.values()))
+    if _is_one_run(shaped, given_tables, x.shape[-1]):
+        aligned = {}
+        split = 0
+        staged = []
+    else:
+        check_storages(**shaped, **given_tables)  # The op sees only the copies of those that no view can fold.
+        aligned = {name: _aligned(name, table, x) for name, table in given_tables.items()}
+        split = _best_split(leading, list(shaped.values()), list(aligned.values()))
+        staged = [name for name, out in outs.items() if not _folds(out, split)]
     batch = math.prod(leading[:split])
     tokens = math.prod(leading[split:])
     fields = {name: tensor.reshape(batch, tokens, tensor.shape[-1]) for name, tensor in rows.items()}
     fields |= {name: _as_runs(_covering(table, x.shape, split), split) for name, table in aligned.items()}
-    staged = [name for name, out in outs.items() if not _folds(out, split)]
     if staged:
         check_outputs(list(outs.values()))
     for name, out in outs.items():
@@ -56,7 +60,13 @@ def at_any_rank(
 
 
 def _present(call: Call, names: Any) -> dict[str, Tensor]:
-    return {name: getattr(call, name) for name in names if getattr(call, name) is not None}
+    return {name: value for name in names if (value := getattr(call, name)) is not None}
+
+
+def _is_one_run(rows: dict[str, Tensor], tables: dict[str, Tensor], width: int) -> bool:
+    """The usual case, which needs no search: dense rows, and tables that the op takes as they are."""
+    is_dense = all(tensor.is_contiguous() for tensor in rows.values())
+    return is_dense and all(getattr(table, "shape", None) == (width,) for table in tables.values())
 
 
 def _check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

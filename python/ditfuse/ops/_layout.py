@@ -93,6 +93,23 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     return _interleaved_may_overlap(_layout(a), _layout(b), distance)
 
 
+def may_clobber(out: Tensor, *inputs: Tensor | None) -> bool:
+    if not has_address(out):
+        return False
+    start = out.data_ptr()
+    end = start + (out.nbytes if out.is_contiguous() else extent(out))
+    for tensor in inputs:
+        if tensor is None:
+            continue
+        # A quick answer for most.
+        is_dense = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and tensor.is_contiguous()
+        if is_dense and not start - tensor.nbytes < tensor.data_ptr() < end:
+            continue
+        if has_address(tensor) and may_overlap(out, tensor):
+            return True
+    return False
+
+
 @functools.lru_cache(maxsize=64)
 def _offsets_repeat(axes: tuple[tuple[int, int], ...]) -> bool:
     if math.prod(size for size, _ in axes) > 1 + sum((size - 1) * stride for size, stride in axes):

@@ -16,7 +16,7 @@ from ._dispatch import needs_reference
 from ._fp8 import Fp8, multiplies_fp8, scaled_product
 from ._int8 import Int8
 from ._int8_product import ACTIVATIONS, INT8_PRODUCT, ProductCall
-from ._layout import check_outputs, check_storages, has_address, may_overlap
+from ._layout import check_outputs, check_storages, may_clobber
 from ._norm import quantize_fp8, quantize_int8
 
 _FEATURES = torch.cpu.get_capabilities()
@@ -134,7 +134,7 @@ def _tuned_route(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> 
 
 
 def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    if out is not None and _may_clobber(out, x, weight, bias):
+    if out is not None and may_clobber(out, x, weight, bias):
         return out.copy_(_blas(x, weight, bias, None))
     if out is None and x.is_cpu and x.numel() * len(weight) >= _ONEDNN_FROM:
         out = _buffers.empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
@@ -145,10 +145,6 @@ def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) ->
     else:
         torch.addmm(bias, x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
     return out
-
-
-def _may_clobber(out: Tensor, *inputs: Tensor | None) -> bool:
-    return has_address(out) and any(t is not None and has_address(t) and may_overlap(out, t) for t in inputs)
 
 
 def _activated(y: Tensor, gelu: bool) -> Tensor:
