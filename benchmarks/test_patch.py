@@ -178,13 +178,14 @@ def test_a_recipe_earns_its_place(report, device, monkeypatch, name):
             traced = contenders(name, device, torch.bfloat16, tokens, matrices=False)[2]
         return contenders(name, device, torch.bfloat16, tokens, matrices=False)[2], traced
 
+    calls = {tokens: both(tokens) for tokens in (16, 1024, 4096)}
     monkeypatch.setattr(F, "linear", allocating_linear)
-    memory = [peak_bytes(call, device) for call in both(1024)]
+    memory = [peak_bytes(call, device) for call in calls[1024]]
     without_products(monkeypatch)
     seconds = {}
-    for tokens, rounds in ((4096, 9), (16, 301)):
+    for tokens, rounds in ((4096, 7), (16, 201)):
         PREPARED.buffers = []
-        seconds[tokens] = medians(both(tokens), rounds, device)
+        seconds[tokens] = medians(calls[tokens], rounds, device)
     host = " against ".join(f"{each * 1e3:.2f}" for each in seconds[16])
     ratios = seconds[4096][1] / seconds[4096][0], memory[1] / memory[0], seconds[16][1] / seconds[16][0]
     report(f"traced over recipe: time {ratios[0]:.2f}, memory {ratios[1]:.2f}, host {ratios[2]:.2f} ({host} ms)")

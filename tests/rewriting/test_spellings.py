@@ -88,6 +88,18 @@ def test_a_residual_and_the_norm_after_it_are_one_call():
     assert "residual_and_norm" in outcomes[0].run.__self__.code
 
 
+@pytest.mark.parametrize("split", [lambda t: t.unbind(2), lambda t: [part.squeeze(2) for part in t.chunk(3, dim=2)]])
+def test_tables_for_each_token_are_made_one_at_a_time(split):
+    def block(x, table, time):
+        shift, scale, gate = split(table + time.float())
+        return x + gate * (layer(x) * (1 + scale) + shift).sin()
+
+    compiled, outcomes = traced(block)
+    check_same(compiled, block, drawn((X, (3, WIDTH), (BATCH, "S", 3, WIDTH)), 9, torch.bfloat16), 1e-2)
+    steps = [node.name.partition("_")[0] for node in outcomes[0].run.__self__.graph.nodes]
+    assert [step for step in steps if step in ("add", "norm", "residual")] == ["add", "add", "norm", "add", "residual"]
+
+
 def pairs(q, cos, sin):
     a, b = q.unflatten(-1, (-1, 2)).unbind(-1)
     cos, sin = cos[:, None], sin[:, None]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from ..errors import DitfuseWarning, InputError, first_line
-from . import _attention, _calls, _placement
+from . import _attention, _calls, _placement, _tables
 from ._activations import activation
 from ._memory import WRITTEN, Memory, tensors_of
 from ._merges import merge
@@ -98,6 +98,7 @@ def _rewritten(module: GraphModule, is_block: bool) -> Outcome:
     graph = result.graph
     symbols = few_tokens(graph.nodes)
     tidy(graph)
+    _tables.split_sums(graph)
     memory = Memory(graph)
     patterns = [*_own_patterns, _attention.attention, rope_pattern(memory, symbols), norm, activation, residual]
     misses = _replace(graph, patterns, memory, symbols)
@@ -109,6 +110,7 @@ def _rewritten(module: GraphModule, is_block: bool) -> Outcome:
     if not fused:
         return Outcome(module.forward, (), tuple(left), tuple(faults))
     merge(graph)
+    _tables.postpone(graph)
     _placement.allow_other_layouts(graph)
     _placement.join_in_place(graph)
     _placement.overwrite_spare_inputs(graph)

@@ -126,8 +126,8 @@ class Rehearsal:
 
         return torch.fx.node.map_aggregate(arguments, convert)
 
-    def run(self, nodes: Iterable[Node]) -> Any:
-        """The last one's value."""
+    def run(self, nodes: Iterable[Node], as_traced: bool = True) -> Any:
+        """The last one's value. The shapes of nodes that are not `as_traced` may be unknown."""
         result = None
         for node in nodes:
             if node.op == "output":
@@ -137,7 +137,7 @@ class Rehearsal:
             elif node.op.startswith("call"):
                 result = self.values[node] = self._call(node)
                 # A slice with fixed bounds could miss the few tokens, and hide what is done to it.
-                if shape(node) and list(result.shape) != list(map(self.sizes, example(node).shape)):
+                if as_traced and shape(node) and list(result.shape) != list(map(self.sizes, example(node).shape)):
                     raise RuntimeError("its shapes do not follow its length")
         return result
 

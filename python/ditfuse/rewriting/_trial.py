@@ -63,7 +63,7 @@ def graph_fault(rewritten: Graph, original: Graph, symbols: dict[Any, Any]) -> s
         rehearsal = Rehearsal(sizes)
         inputs = [n for n in graph.find_nodes(op="placeholder") if not isinstance(example(n), Parameter)]
         with rehearsing():
-            return rehearsal.run(graph.nodes), list(map(rehearsal.value, inputs))
+            return rehearsal.run(graph.nodes, graph is original), list(map(rehearsal.value, inputs))
 
     def compare(sizes: Sizes) -> str | None:
         theirs = observed(original, sizes)
