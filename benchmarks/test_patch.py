@@ -67,7 +67,7 @@ class Prepared:
 PREPARED = Prepared()
 
 
-@torch.library.custom_op("benchmark::prepared", mutates_args=())
+@torch.library.custom_op("benchmark::prepared", mutates_args=(), tags=[torch.Tag.flexible_layout])
 def prepared(inputs: list[torch.Tensor], width: int) -> torch.Tensor:
     """Opaque to the compiler, which therefore still computes every input."""
     return PREPARED.take(inputs[0], width)
@@ -88,7 +88,7 @@ def without_products(monkeypatch):
     monkeypatch.setattr(PREPARED, "buffers", [])
 
 
-@torch.library.custom_op("benchmark::allocated", mutates_args=())
+@torch.library.custom_op("benchmark::allocated", mutates_args=(), tags=[torch.Tag.flexible_layout])
 def allocated(x: torch.Tensor, width: int) -> torch.Tensor:
     return x.new_ones(*x.shape[:-1], width)
 

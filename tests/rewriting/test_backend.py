@@ -75,7 +75,20 @@ def with_a_part_as_the_table(x, w):
     return layer(y) * (1 + y[:, :1])
 
 
+def parallel(x, w, out, keep=lambda k, v: ()):
+    q, k, v, hidden = F.linear(x, torch.cat([w, w.T, -w, w.flip(0)])).unflatten(2, (4, HEADS, HEAD)).unbind(2)
+    k = layer(k)
+    attended = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+    return F.linear(torch.cat([attended.flatten(2), F.gelu(hidden.flatten(2))], 2), out), keep(k, v)
+
+
+def parallel_and_cached(x, w, out):
+    return parallel(x, w, out, lambda k, v: (k.sum(), v.sum()))
+
+
 HAZARDS = [
+    (parallel, X, MATRIX, (WIDTH, 2 * WIDTH)),
+    (parallel_and_cached, X, MATRIX, (WIDTH, 2 * WIDTH)),
     (read_later, X, MATRIX, TABLE),
     (read_later_through_a_view, X, MATRIX),
     (returned_on_the_way, X, TABLE),
@@ -94,6 +107,15 @@ def test_memory_that_is_still_in_use(case, monkeypatch):
     # A large graph is not compared whole, so this must be right without that.
     monkeypatch.setattr(_backend, "graph_fault", lambda *arguments: None)
     assert fused_in(*case)
+
+
+def test_parallel_branches_are_joined_where_they_were_made():
+    compiled, _ = traced(parallel)
+    inputs = drawn((X, MATRIX, (WIDTH, 2 * WIDTH)), 5)
+    compiled(*inputs)
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+    assert [event.name for event in profile.events()].count("aten::cat") == 1  # Of the weights.
 
 
 def test_inputs_that_come_to_share_memory():

@@ -18,6 +18,7 @@ from ._qk_norm import norm_before_rope, rope_on_some_tokens
 from ._rehearsal import few_tokens
 from ._rewrite import Pattern, Rewrite, can_replace, overwritten_input, region_of
 from ._rope import rope_pattern
+from ._side_by_side import join_side_by_side
 from ._tidy import remove_unused, tidy
 from ._trial import graph_fault, rewrite_fault
 from .nodes import LABEL, add_node, example, shape, spelling
@@ -114,6 +115,7 @@ def _rewritten(module: GraphModule, is_block: bool) -> Outcome:
     _placement.allow_other_layouts(graph)
     _placement.join_in_place(graph)
     _placement.overwrite_spare_inputs(graph)
+    join_side_by_side(graph)
     is_small = all(math.prod(shape(node) or ()) <= _SMALL for node in original.nodes if node.op != "placeholder")
     if (is_block or (is_small and not depends_on_values(original))) and (
         fault := graph_fault(graph, original, symbols)

@@ -9,8 +9,9 @@ from torch.fx import Graph, Node
 from .. import ops
 from . import _calls
 from ._memory import WRITTEN, Memory
+from ._side_by_side import rows_for
 from ._tidy import size_node
-from .nodes import LABEL, add_node, argument, example, is_foreign, operation, rank, shape, was_contiguous
+from .nodes import LABEL, add_node, argument, example, is_foreign, operation, rank, shape, takes_any_layout, was_contiguous
 
 _FILLS_VIEWS = (_calls.norm, _calls.residual, _calls.residual_and_norm, _calls.activation, _calls.heads)
 _OURS = (*_FILLS_VIEWS, _calls.attention)
@@ -73,7 +74,8 @@ def join_in_place(graph: Graph) -> None:
     memory = Memory(graph)
     for node in list(graph.nodes):
         if operation(node) == "cat" and shape(node) and node.args and isinstance(node.args[0], (list, tuple)):
-            _join_in_place(node, memory)
+            if not rows_for(node, memory):
+                _join_in_place(node, memory)
 
 
 def _offers(node: Node, number: int, call: Any) -> list[tuple[str, Node]]:
@@ -105,7 +107,9 @@ def allow_other_layouts(graph: Graph) -> None:
     changed: set[Node] = set()
     for node in list(graph.nodes):
         sources = changed.intersection(node.all_input_nodes)
-        if LABEL in node.meta or (sources and operation(node) != "linear"):
+        if takes_any_layout(node):
+            continue
+        if LABEL in node.meta or sources:
             changed.add(node)
         is_retyping = shape(node) and node.all_input_nodes and example(node).dtype != _dtype(node.all_input_nodes[0])
         if sources and operation(node) in ("view", "view_as") and not memory.writers(node) and not is_retyping:

@@ -76,6 +76,11 @@ def is_foreign(node: Node) -> bool:
     return node.op in ("call_function", "call_module") and not spelling(node) and LABEL not in node.meta
 
 
+def takes_any_layout(node: Node) -> bool:
+    """Whether it is a product, or an extension's op that says that it does."""
+    return operation(node) == "linear" or torch.Tag.flexible_layout in getattr(node.target, "tags", ())
+
+
 def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:
     """A method's own tensor is at position 0."""
     return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
