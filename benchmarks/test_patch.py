@@ -2,17 +2,15 @@
 
 import copy
 import itertools
-import statistics
 import time
 
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BLOCKS, TRACED, WITH_RECIPES
+from blocks import BLOCKS
 from torch.utils._pytree import tree_leaves
 
 import ditfuse
-from ditfuse.patching import _patcher
 
 
 def contenders(name, device, dtype, tokens, matrices=True):
@@ -154,7 +152,7 @@ def test_peak_memory(device, monkeypatch, report, name, dtype):
     assert ours < theirs
 
 
-@pytest.mark.parametrize("name", TRACED)
+@pytest.mark.parametrize("name", BLOCKS)
 @torch.no_grad()
 def test_first_call(device, report, name):
     """With products and attention, which the comparison treats in its own way."""
@@ -166,41 +164,3 @@ def test_first_call(device, report, name):
         seconds.append(time.perf_counter() - started)
     report(f"{seconds[0] - seconds[1]:.1f} s more than the second")
     assert seconds[0] - seconds[1] < 10
-
-
-@pytest.mark.parametrize("name", WITH_RECIPES)
-def test_a_recipe_earns_its_place(report, device, monkeypatch, name):
-    """Against tracing the same block. With 16 tokens, the time is the host's, which a GPU may have to wait for."""
-
-    def both(tokens):
-        with monkeypatch.context() as context:
-            context.setattr(_patcher, "_BLOCKS", {})
-            traced = contenders(name, device, torch.bfloat16, tokens, matrices=False)[2]
-        return contenders(name, device, torch.bfloat16, tokens, matrices=False)[2], traced
-
-    calls = {tokens: both(tokens) for tokens in (16, 1024, 4096)}
-    monkeypatch.setattr(F, "linear", allocating_linear)
-    memory = [peak_bytes(call, device) for call in calls[1024]]
-    without_products(monkeypatch)
-    seconds = {}
-    for tokens, rounds in ((4096, 7), (16, 201)):
-        PREPARED.buffers = []
-        seconds[tokens] = medians(calls[tokens], rounds, device)
-    host = " against ".join(f"{each * 1e3:.2f}" for each in seconds[16])
-    ratios = seconds[4096][1] / seconds[4096][0], memory[1] / memory[0], seconds[16][1] / seconds[16][0]
-    report(f"traced over recipe: time {ratios[0]:.2f}, memory {ratios[1]:.2f}, host {ratios[2]:.2f} ({host} ms)")
-    assert max(ratios) > 1.1
-
-
-@torch.no_grad()
-def medians(calls, rounds, device):
-    times = [[] for _ in calls]
-    for _ in range(rounds + 1):
-        for call, own in zip(calls, times, strict=True):
-            PREPARED.refill()
-            torch.get_device_module(device).synchronize()
-            started = time.perf_counter()
-            call()
-            torch.get_device_module(device).synchronize()
-            own.append(time.perf_counter() - started)
-    return [statistics.median(own[1:]) for own in times]

@@ -30,7 +30,7 @@ def test_each_model(name, traces):
     result = _coverage.coverage_of(name)
     assert row(name, result) in TABLE
     assert result.error < {"Kandinsky5Transformer3DModel": 1e-3}.get(name, 2e-6)  # It rounds q and k to bf16.
-    assert name not in MAIN or (result.route == "traced" and {"modulate", "residual"} <= {*result.fused})
+    assert name not in MAIN or (result.route == "whole" and {"modulate", "residual"} <= {*result.fused})
 
     model, inputs = _zoo.build(name)
     expected, count = flat(model(**inputs(1))), len(traces)

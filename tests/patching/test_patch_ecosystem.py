@@ -254,9 +254,7 @@ def test_custom_attention_processors(make, patch_first):
 
     patched, plain, run = with_and_without(make, customise, patch_first)
     check_fused(run, patched, run(plain))
-    details = [entry.detail for entry in ditfuse.patch(patched).fused if entry.kind.endswith("Attention")]
-    assert all("attention; no recipe applies, since it has the attention processor Halving" in d for d in details)
-    assert any("QK-norm + RoPE" in detail for detail in details)
+    assert any("QK-norm + RoPE, attention" in entry.detail for entry in ditfuse.patch(patched).fused)
     for attn in attentions(patched) + attentions(plain):
         attn.set_processor(type(attn.processor).__base__())
     check_fused(run, patched, run(plain))
@@ -322,34 +320,38 @@ def test_a_pickled_model_loads_unpatched():
     assert ditfuse.patch(loaded) == ditfuse.patch(model)
 
 
-def compile_blocks(make):
+def compile_blocks(make, **options):
     """The graphs that a model's blocks compile to, each on its own."""
     model, run = build(make)
-    expected, graphs = run(model), []
-    ditfuse.patch(model)
+    graphs = []
+    ditfuse.patch(model, **options)
+    expected = run(model)
     torch.compiler.reset()
 
     def compiler(graph, inputs):
-        graphs.append(graph)
+        graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     for module in model.modules():
         if "Block" in type(module).__name__:
             module.compile(fullgraph=True, backend=compiler)
-    assert distance(run(model), expected) < 5e-6
-    for graph in graphs:
-        assert all(f"ditfuse.{op}" in graph.code for op in ("norm_modulate", "qk_norm_rope"))
+    # A last bit can move a value to the next of int8's steps.
+    assert distance(run(model), expected) < (2e-3 if options else 5e-6)
     return graphs
 
 
-SLOW = [pytest.param(make, marks=pytest.mark.slow) for make in (*FAMILIES[1:], wan_stand_ins.mova)]
-
-
-@pytest.mark.parametrize("make", [wan, wan_stand_ins.original_22, *SLOW])
+@pytest.mark.parametrize("make", [*MOSTLY_SLOW, wan_stand_ins.original_22, wan_stand_ins.mova])
 def test_blocks_compile_whole_and_share_their_graphs(make):
-    # One graph for each kind of block and layout of its inputs: FLUX.1's later single blocks get views, and
-    # Z-Image's refiners have other lengths.
-    assert 0 < len(compile_blocks(make)) <= {flux: 3, flux2: 2, z_image: 3}.get(make, 1)
+    graphs = compile_blocks(make)
+    # One graph for each kind of block and layout of its inputs: Wan's first block and FLUX.1's later single blocks
+    # get views, and Z-Image's refiners have other lengths.
+    assert 0 < len(graphs) <= {wan: 2, flux: 3, flux2: 2, z_image: 3}.get(make, 1)
+    assert all(("ditfuse.qk_norm_rope" in code) == (make not in FAMILIES) for code in graphs)
+
+
+@pytest.mark.parametrize("make", MOSTLY_SLOW)
+def test_compiled_blocks_keep_int8_attention(make):
+    assert all(code.count("int8_attention") >= 1 for code in compile_blocks(make, attention_precision="int8"))
 
 
 def test_a_model_compiles_whole_and_follows_later_changes():

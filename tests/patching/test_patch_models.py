@@ -43,11 +43,11 @@ def test_patch_then_unpatch(make):
 
     report = ditfuse.patch(model)
     assert {entry.detail for entry in report.skipped} <= {"not recognised"}
-    assert any("gated residuals" in entry.detail for entry in report.fused)
-    assert torch.equal(torch.get_rng_state(), random_state)
     patched = attributes(model)
     assert ditfuse.patch(model) == report and are_the_same(patched, attributes(model))
     check_fused(run, model, expected)
+    assert any("gated residual" in entry.detail for entry in ditfuse.patch(model).fused)
+    assert torch.equal(torch.get_rng_state(), random_state)
     with torch.inference_mode():
         check_fused(run, model, expected)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
@@ -174,14 +174,20 @@ def test_the_report_says_what_was_left_and_why():
         def forward(self, x):
             return super().forward(x) + 1
 
-    model = nn.ModuleDict({"dit": build(wan)[0], "own": GemmaNorm(4), "planes": nn.LayerNorm((2, 4))})
+    dit, run = build(wan)
+    model = nn.ModuleDict({"dit": dit, "own": GemmaNorm(4), "planes": nn.LayerNorm((2, 4))})
+    assert ditfuse.patch(model).fused[0] == (
+        "dit.blocks.0",
+        "WanTransformerBlock",
+        "to be traced when it is first called",
+    )
+    run(dit)
     assert [" ".join(line.split()) for line in str(ditfuse.patch(model)).splitlines()] == [
         "Fused:",
-        "2 x WanTransformerBlock dit.blocks.* norm + modulate, gated residuals",
-        "2 x WanAttention dit.blocks.*.attn1 QK-norm + RoPE, attention",
-        "2 x WanAttention dit.blocks.*.attn2 QK-norm, attention",
-        "2 x FeedForward dit.blocks.*.ffn activation in place",
-        "1 x FP32LayerNorm dit.norm_out norm",
+        "2 x WanTransformerBlock dit.blocks.* norm, norm + modulate, residual, gated residual, QK-norm + RoPE, "
+        "attention, activation",
+        "7 x FP32LayerNorm dit.blocks.*.norm1, ... norm",
+        "8 x RMSNorm dit.blocks.*.attn1.norm_q, ... norm",
         "Skipped:",
         "1 x GemmaNorm own not recognised",
         "1 x LayerNorm planes it normalises over more than one axis",

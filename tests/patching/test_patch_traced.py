@@ -317,7 +317,9 @@ def test_a_block_that_branches_on_values_is_traced_in_parts(capfd):
     for tokens in range(5, 9):
         check_fused(run, patched, run(plain, tokens), tokens=tokens)
     found = details(patched)
-    assert found["blocks.0"].endswith("gated residual; traced in parts, since its course depends on its tensors' values")
+    assert found["blocks.0"].endswith(
+        "gated residual; traced in parts, since its course depends on its tensors' values"
+    )
     assert found["blocks.0.attn"] == "QK-norm + RoPE, attention"
     assert capfd.readouterr() == ("", "")
     ditfuse.unpatch(patched)

@@ -5,16 +5,12 @@ import functools
 import pytest
 import torch
 import wan_stand_ins
-from diffusers.models import activations
-from diffusers.models.transformers import transformer_flux, transformer_wan, transformer_z_image
-from tiny_models import MOSTLY_SLOW, build, check_fused, flux, wan, z_image
+from tiny_models import build, check_fused
+from wan_stand_ins import mova, original_21
 
 import ditfuse
 from ditfuse.patching import _trial
 from ditfuse.patching._instance import fused_forward
-
-BLOCK = transformer_wan.WanTransformerBlock
-FORWARD = BLOCK.forward
 
 
 def alter(monkeypatch, owner, name, change):
@@ -40,62 +36,60 @@ def check_traced(make, kind, reason):
     return [fused_forward(model.get_submodule(entry.path)).fused() for entry in traced_instead(report)]
 
 
-@pytest.mark.parametrize("make", [*MOSTLY_SLOW, wan_stand_ins.original_21, wan_stand_ins.mova])
+@pytest.mark.parametrize("make", [original_21, mova])
 def test_a_block_that_is_a_thousandth_off(make, monkeypatch):
-    block = next(type(module) for module in make()[0].modules() if "Block" in type(module).__name__)
-
-    def change(forward, *args, **kwargs):
-        result = forward(*args, **kwargs)
-        return (result[0], result[1] * 1.001) if isinstance(result, tuple) else result * 1.001
-
-    alter(monkeypatch, block, "forward", change)
-    for fused in check_traced(make, block.__name__, "its maths"):
-        assert "gated residual" in fused and "activation" in fused
+    block = type(make()[0])
+    alter(monkeypatch, block, "forward", lambda forward, *args, **kwargs: forward(*args, **kwargs) * 1.001)
+    (fused,) = check_traced(make, block.__name__, "its maths")
+    assert {"norm + modulate", "gated residual"} <= {*fused}
 
 
 def alter_arguments(monkeypatch, change):
-    def forward(self, hidden_states, encoder_hidden_states, temb, rotary_emb):
-        return FORWARD(self, hidden_states, *change(encoder_hidden_states, temb, rotary_emb))
+    def forward(self, x, context, t_mod, freqs):
+        return original(self, x, *change(context, t_mod, freqs))
 
-    monkeypatch.setattr(BLOCK, "forward", forward)
+    original = wan_stand_ins.MovaBlock.forward
+    monkeypatch.setattr(wan_stand_ins.MovaBlock, "forward", forward)
 
 
 def test_another_order_of_modulation_rows(monkeypatch):
-    alter_arguments(monkeypatch, lambda text, temb, rope: (text, temb.flip(-2), rope))
-    check_traced(wan, "WanTransformerBlock", "its maths")
+    alter_arguments(monkeypatch, lambda text, time, rope: (text, time.flip(-2), rope))
+    check_traced(mova, "MovaBlock", "its maths")
 
 
 def test_a_change_in_a_branch_that_this_input_does_not_take(monkeypatch):
-    alter(monkeypatch, transformer_z_image, "select_per_token", lambda f, noisy, clean, *rest: f(clean, noisy, *rest))
-    check_traced(z_image, "ZImageTransformerBlock", "its maths")
+    alter_arguments(monkeypatch, lambda text, time, rope: (text, -time if time.ndim == 4 else time, rope))
+    check_traced(mova, "MovaBlock", "its maths")
 
 
 def test_another_argument_passed_to_attention(monkeypatch):
-    alter_arguments(monkeypatch, lambda text, temb, rope: (text, temb, None))
-    check_traced(wan, "WanTransformerBlock", "passes or returns other values")
+    alter_arguments(monkeypatch, lambda text, time, rope: (text[None][0], time, rope[None]))
+    check_traced(mova, "MovaBlock", "other shapes")
 
 
 def test_a_new_argument(monkeypatch):
-    def forward(self, hidden_states, encoder_hidden_states, temb, rotary_emb, attention_mask=None):
-        return FORWARD(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+    def forward(self, x, context, t_mod, freqs, attention_mask=None):
+        return original(self, x, context, t_mod, freqs)
 
-    monkeypatch.setattr(BLOCK, "forward", forward)
-    check_traced(wan, "WanTransformerBlock", r"its arguments .*attention_mask=None")
+    original = wan_stand_ins.MovaBlock.forward
+    monkeypatch.setattr(wan_stand_ins.MovaBlock, "forward", forward)
+    check_traced(mova, "MovaBlock", r"its arguments .*attention_mask=None")
 
 
 def test_an_argument_of_a_new_form(monkeypatch):
-    alter_arguments(monkeypatch, lambda text, temb, rope: (text[:, :3], temb, rope))
-    check_traced(wan, "WanTransformerBlock", "could not be compared")
+    alter_arguments(monkeypatch, lambda text, time, rope: (text[:, :3], time, rope))
+    check_traced(mova, "MovaBlock", "could not be compared")
 
 
 def test_another_rotation(monkeypatch):
-    alter(monkeypatch, transformer_flux, "apply_rotary_emb", lambda f, *a, **k: f(*a, **k, use_real_unbind_dim=-2))
-    assert all("QK-norm + RoPE" in fused for fused in check_traced(flux, "FluxAttention", "its maths"))
+    alter(monkeypatch, wan_stand_ins, "turned", lambda turned, x, turns: turned(x, turns.conj()))
+    (fused,) = check_traced(mova, "MovaSelf", "its maths")
+    assert {"QK-norm + RoPE", "attention"} <= {*fused}
 
 
 def test_another_activation(monkeypatch):
-    monkeypatch.setattr(activations.GELU, "gelu", lambda self, x: x * torch.sigmoid(1.702 * x))
-    check_traced(wan, "FeedForward", "its maths")
+    monkeypatch.setattr(torch.nn.GELU, "forward", lambda self, x: 1.01 * torch.nn.functional.gelu(x))
+    assert check_traced(original_21, "Sequential", "its maths") == [["activation"]]
 
 
 def test_eps_outside_the_root(monkeypatch):
@@ -109,31 +103,32 @@ def test_eps_outside_the_root(monkeypatch):
 
 
 def test_a_subclass_that_overrides_forward(monkeypatch):
-    class Counting(BLOCK):
-        def forward(self, hidden_states, encoder_hidden_states, temb, rotary_emb):
-            self.calls = getattr(self, "calls", 0) + 1
-            return super().forward(hidden_states, encoder_hidden_states, temb, rotary_emb)
+    class Counting(wan_stand_ins.MovaBlock):
+        def forward(self, x, context, t_mod, freqs):
+            self.called = True
+            return super().forward(x, context, t_mod, freqs)
 
-    monkeypatch.setattr(transformer_wan, "WanTransformerBlock", Counting)
-    check_traced(wan, "Counting", "overrides forward")
+    monkeypatch.setattr(wan_stand_ins, "MovaBlock", Counting)
+    check_traced(mova, "Counting", "overrides forward")
 
 
 def test_one_odd_block_among_good_ones():
-    model, run = build(wan)
-    model.blocks[1].norm3 = torch.nn.Sequential(model.blocks[1].norm3, torch.nn.Tanh())
-    expected = run(model)
+    (good, _), (odd, run) = build(mova), build(mova)
+    odd.norm2 = torch.nn.Sequential(odd.norm2, torch.nn.Tanh())
+    expected = run(odd)
     with pytest.warns(ditfuse.DitfuseWarning):
-        assert [entry.path for entry in traced_instead(ditfuse.patch(model))] == ["blocks.1"]
-    check_fused(run, model, expected)
+        assert [entry.path for entry in traced_instead(ditfuse.patch(torch.nn.ModuleList([good, odd])))] == ["1"]
+    check_fused(run, odd, expected)
 
 
 def test_changes_after_patching(monkeypatch):
-    model, run = build(wan)
+    model, run = build(mova)
     ditfuse.patch(model)
-    model.blocks[0].norm1 = torch.nn.Tanh()
-    model.blocks[1].attn1.norm_q = torch.nn.Tanh()
-    alter(monkeypatch, type(model.blocks[0].ffn), "forward", lambda forward, ff, x: -forward(ff, x))
+    model.norm1 = torch.nn.Tanh()
+    model.self_attn.norm_q = torch.nn.Tanh()
+    alter(monkeypatch, wan_stand_ins.MovaCross, "forward", lambda forward, *args: -forward(*args))
     result = run(model)
+    assert "gated residual" in fused_forward(model).fused()
     ditfuse.unpatch(model)
     torch.testing.assert_close(result, run(model), rtol=1e-4, atol=1e-5)
 
@@ -141,8 +136,8 @@ def test_changes_after_patching(monkeypatch):
 def test_one_trial_serves_blocks_that_are_alike(monkeypatch):
     tried = []
     alter(monkeypatch, _trial, "_compare", lambda f, module, *rest: tried.append(type(module)) or f(module, *rest))
-    ditfuse.patch(build(z_image)[0])
-    assert tried.count(transformer_z_image.ZImageTransformerBlock) == 2  # With modulation and without.
+    ditfuse.patch(torch.nn.ModuleList(build(mova)[0] for _ in range(3)))
+    assert tried.count(wan_stand_ins.MovaBlock) == 1
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.2])

@@ -83,7 +83,7 @@ def parallel(x, w, out, keep=lambda k, v: ()):
 
 
 def parallel_and_cached(x, w, out):
-    return parallel(x, w, out, lambda k, v: (k.sum(), v.sum()))
+    return parallel(x, w, out, lambda k, v: (2 * k, 2 * v))
 
 
 HAZARDS = [

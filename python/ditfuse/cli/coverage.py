@@ -18,7 +18,7 @@ def coverage(models: str | None = None) -> int:
     """Exits with 1 if a patched model's result is not its original's."""
     names = chosen_names("models", models, _zoo.NAMES, _zoo.NAMES)
     diffusers.logging.set_verbosity_error()
-    print(f"| Model | {' | '.join(FORMULAS)} | By |\n|{'---|' * (len(FORMULAS) + 2)}")
+    print(f"| Model | {' | '.join(FORMULAS)} | Traced |\n|{'---|' * (len(FORMULAS) + 2)}")
     results = {}
     for name in names:
         try:

@@ -18,6 +18,7 @@ from ._arguments import Arguments, BlockSizes
 from ._blocks import has_forward, is_linear, linears_in
 from ._hooks import has_global_hooks
 from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_in
+from ._precision import AttendingIn
 
 if TYPE_CHECKING:
     from ._capture import Capture
@@ -40,7 +41,11 @@ class CapturedForward(InstanceForward):
         self.split: str | None = None
 
     def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not self._can_trace(module, tensors_in((*args, *kwargs.values()))):
+        tensors = tensors_in((*args, *kwargs.values()))
+        if torch.compiler.is_compiling() and self.attention_precision and not needs_gradient(module, tensors):
+            with AttendingIn(self.attention_precision):
+                return self.run_original(module, args, kwargs)
+        if torch.compiler.is_compiling() or not self._can_trace(module, tensors):
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
 
@@ -115,7 +120,7 @@ class CapturedForward(InstanceForward):
         self.outcomes = run.outcomes
         self.split = None if whole else self.split
         if self.attention_precision and whole and any(map(_attends_without_us, run.outcomes)):
-            message = f"attention_precision has no effect in {type(module).__name__}; the report says what was fused."
+            message = f"attention_precision has no effect here: {type(module).__name__}'s attention is not ours."
             warnings.warn(message, DitfuseWarning, stacklevel=1)
         return result
 

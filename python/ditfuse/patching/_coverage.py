@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 from . import _zoo
 from ._apply import patch
-from ._forward import FusedForward
 from ._instance import fused_forward
 
 # What a model can have fused besides plain norms, and the word for each in a report.
@@ -33,8 +32,7 @@ def coverage_of(name: str) -> Coverage:
     patch(model)
     error = (_flat(model(**inputs(0))) - expected).norm() / expected.norm()
     forwards = list(filter(None, map(fused_forward, model.modules())))
-    recipes = [forward.recipe for forward in forwards if isinstance(forward, FusedForward) and forward.recipe.in_block]
-    words = " ".join([*(recipe.fuses for recipe in recipes), *(name for each in forwards for name in each.fused())])
+    words = " ".join(name for forward in forwards for name in forward.fused())
     fused = tuple(formula for formula in FORMULAS if formula in words)
-    route = "traced in parts" if any(forward.split for forward in forwards) else "traced"
-    return Coverage(fused, "recipe" if recipes else route if fused else "norms only", float(error))
+    route = "in parts" if any(forward.split for forward in forwards) else "whole"
+    return Coverage(fused, route if fused else "not", float(error))

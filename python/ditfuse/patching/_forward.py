@@ -14,11 +14,9 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class FusedForward(CapturedForward):
-    def __init__(self, module: nn.Module, recipe: Recipe, processor: type | None) -> None:
+    def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         super().__init__(module)
         self.recipe = recipe
-        self.processor = processor
-        self.processor_call = None if processor is None else processor.__call__
         self.kinds = tuple((path, type(submodule(module, path))) for path in (*recipe.inlines, *recipe.reads))
 
     def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -26,20 +24,14 @@ class FusedForward(CapturedForward):
             result = self.recipe.forward(module, *args, **kwargs)
             if result is not None:
                 return result
-        if not self.recipe.in_block:
+        if not self.recipe.can_be_traced:
             return self.run_original(module, args, kwargs)
         return super().run(module, args, kwargs)
 
     def obstacle(self, module: Any) -> str | None:
-        """Why the original must run for now. Asked on every call, since hooks and processors come and go."""
+        """Why the original must run for now. Asked on every call, since hooks come and go."""
         if not self.active or type(module).forward is not self.checked:
             return "its class has changed since it was patched"
-        if self.processor is not None:
-            kind = type(module.processor)
-            if kind is not self.processor or kind.__call__ is not self.processor_call:
-                return f"it has the attention processor {kind.__name__}"
-            if module.processor._parallel_config is not None:
-                return "it uses context parallelism"
         for path, kind in self.kinds:
             part = submodule(module, path)
             if type(part) is not kind:

@@ -32,8 +32,8 @@ def _forward(norm: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
 
 
 def _at_inference(norm: Any, *args: Tensor, **kwargs: Any) -> Tensor | None:
-    """A block that is being trained keeps the original's gradients to the last bit."""
-    return None if torch.is_grad_enabled() else _forward(norm, *args, **kwargs)
+    """A block that is trained keeps the original's gradients to the last bit. A compiler fuses more than a norm."""
+    return None if torch.is_grad_enabled() or torch.compiler.is_compiling() else _forward(norm, *args, **kwargs)
 
 
 def _samples(norm: Any, draw: Draw) -> list[dict[str, Any]]:
@@ -44,12 +44,13 @@ def _unless(norm: Any) -> str | None:
     return None if len(_shape(norm)) == 1 else "it normalises over more than one axis"
 
 
-_NORM = Recipe("norm", _forward, _samples, unless=_unless, overrides=True, any_axes=True, in_block=False)
-INSIDE_RECIPE = dataclasses.replace(_NORM, forward=_at_inference)
+_NORM = Recipe("norm", _forward, _samples, unless=_unless, overrides=True, any_axes=True, can_be_traced=False)
+_IN_A_BLOCK = dataclasses.replace(_NORM, forward=_at_inference)
 _DIFFUSERS = {"diffusers.models.normalization.RMSNorm", "diffusers.models.normalization.FP32LayerNorm"}
 
 
-def recipes_for(module: nn.Module) -> tuple[Recipe, ...]:
+def recipes_for(module: nn.Module, in_block: bool) -> tuple[Recipe, ...]:
     """These exact classes only: a subclass or a namesake may do anything."""
     kind = type(module)
-    return (_NORM,) if kind in (nn.LayerNorm, nn.RMSNorm) or f"{kind.__module__}.{kind.__name__}" in _DIFFUSERS else ()
+    is_plain = kind in (nn.LayerNorm, nn.RMSNorm) or f"{kind.__module__}.{kind.__name__}" in _DIFFUSERS
+    return (_IN_A_BLOCK if in_block else _NORM,) * is_plain

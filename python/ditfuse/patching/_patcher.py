@@ -1,29 +1,17 @@
 """Gives each module its recipe if that passes its trial, or else has it traced, and notes which for the report."""
 
-import sys
-from typing import Any
-
 from torch import nn
 
-from . import _attention, _flux, _flux2, _norms, _qwen_image, _vae, _wan, _wan_original, _z_image
+from . import _attention, _norms, _vae, _wan_original
 from ._blocks import is_norm
 from ._captured import CapturedForward
 from ._forward import FusedForward
 from ._instance import fused_forward
-from ._recipe import Recipe, forward_owners, submodule
+from ._recipe import Recipe, submodule
 from ._report import Entry
 from ._trial import likeness, takes_same_arguments, trial_fault
 
-# By class name, so that a copy of diffusers' file in another package counts too. The trial has the last word.
-_BLOCKS = {**_wan.BLOCKS, **_flux.BLOCKS, **_flux2.BLOCKS, **_qwen_image.BLOCKS, **_z_image.BLOCKS}
 _OUT_OF_REACH = "something else has replaced its forward"
-
-
-def _block_recipes(module: nn.Module) -> tuple[Recipe, ...]:
-    for owner in forward_owners(module):
-        if owner.__name__ in _BLOCKS:
-            return (_BLOCKS[owner.__name__],)
-    return _wan_original.recipes_for(module)
 
 
 class Patcher:
@@ -37,7 +25,7 @@ class Patcher:
         # Whether some attention is ours, or may turn out to be.
         self.may_attend = False
         self._handled: set[nn.Module] = set()
-        # Their block's entry speaks for these.
+        # These lie in a traced block.
         self._covered: set[nn.Module] = set()
         self._verdicts: dict[tuple, str | None] = {}
 
@@ -45,12 +33,12 @@ class Patcher:
         kind = type(module).__name__
         if module in self._handled:
             return
-        if recipes := _block_recipes(module):
-            self._fuse(path, module, recipes, sys.modules.get(forward_owners(module)[-1].__module__))
+        if recipes := _wan_original.recipes_for(module):
+            self._fuse(path, module, recipes)
         elif module in self._blocks or type(fused_forward(module)) is CapturedForward:
             self._trace(path, module)
-        elif recipes := _norms.recipes_for(module) or _vae.recipes_for(module):
-            self._fuse(path, module, recipes, None)
+        elif recipes := _norms.recipes_for(module, module in self._covered) or _vae.recipes_for(module):
+            self._fuse(path, module, recipes)
         elif module not in self._covered and (kind.endswith("Block") or is_norm(module)):
             self.skipped.append(Entry(path, kind, "not recognised"))
 
@@ -69,15 +57,14 @@ class Patcher:
         entry = Entry(path, kind, f"{detail}; no recipe applies, since {reason}" if reason else detail)
         (self.fused if is_fused else self.skipped).append(entry)
 
-    def _fuse(self, path: str, module: nn.Module, recipes: tuple[Recipe, ...], home: Any) -> None:
-        """`home` is the Python module that defines the block, and its attention processors."""
+    def _fuse(self, path: str, module: nn.Module, recipes: tuple[Recipe, ...]) -> None:
         kind = type(module).__name__
         self._handled.add(module)
         forward = fused_forward(module)
         if not isinstance(forward, FusedForward):
-            forward = self._install(module, recipes, home)
+            forward = self._install(module, recipes)
         if isinstance(forward, str):
-            if recipes[0].in_block and forward != _OUT_OF_REACH:
+            if recipes[0].can_be_traced and forward != _OUT_OF_REACH:
                 self._trace(path, module, forward)
             else:
                 self.skipped.append(Entry(path, kind, forward))
@@ -87,20 +74,20 @@ class Patcher:
         for name, options in recipe.parts.items():
             part_path = f"{path}.{name}".lstrip(".")
             if options:
-                self._fuse(part_path, submodule(module, name), options, home)
+                self._fuse(part_path, submodule(module, name), options)
             else:
                 self._trace(part_path, submodule(module, name))
         for part in (submodule(module, name) for name in (*recipe.inlines, *recipe.reads)):
             self._handled.add(part)
             # A norm that gains a hook is called after all.
-            if part is not None and not fused_forward(part) and _norms.recipes_for(part):
-                self._install(part, (_norms.INSIDE_RECIPE,), None)
+            if part is not None and not fused_forward(part) and (recipes := _norms.recipes_for(part, in_block=True)):
+                self._install(part, recipes)
 
     def _note(self, path: str, module: nn.Module, forward: FusedForward) -> None:
         recipe = forward.recipe
         kind = type(module).__name__
         obstacle = forward.obstacle(module)
-        if obstacle and recipe.in_block:
+        if obstacle and recipe.can_be_traced:
             self._trace(path, module, obstacle)
         elif obstacle:
             self.skipped.append(Entry(path, kind, f"for as long as {obstacle}"))
@@ -117,23 +104,22 @@ class Patcher:
         if self._attention_precision:
             forward.attention_precision = None if self._attention_precision == "off" else self._attention_precision
 
-    def _install(self, module: nn.Module, recipes: tuple[Recipe, ...], home: Any) -> FusedForward | str:
+    def _install(self, module: nn.Module, recipes: tuple[Recipe, ...]) -> FusedForward | str:
         """With the first recipe that passes its trial, or else why there is none."""
         faults = []
         like = likeness(module)
         for recipe in [r for r in recipes if takes_same_arguments(module, r)] or recipes:
             if reason := recipe.unless(module):
                 return reason
-            processor = getattr(home, recipe.processor, None) if recipe.processor else None
-            if (key := (recipe, processor, like)) not in self._verdicts:
-                self._verdicts[key] = trial_fault(module, recipe, processor)
+            if (key := (recipe, like)) not in self._verdicts:
+                self._verdicts[key] = trial_fault(module, recipe)
             if fault := self._verdicts[key]:
                 faults.append(fault)
                 continue
             if traced := fused_forward(module):
                 traced.remove()
-            forward = FusedForward(module, recipe, processor)
+            forward = FusedForward(module, recipe)
             return forward if forward.install() else _OUT_OF_REACH
-        outcome = "does not fit its recipe, and is traced" if recipes[0].in_block else "is left unpatched"
+        outcome = "does not fit its recipe, and is traced" if recipes[0].can_be_traced else "is left unpatched"
         self.faults.setdefault(type(module).__name__, f"{outcome}: {faults[0]}")
         return faults[0]

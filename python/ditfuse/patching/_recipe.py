@@ -33,15 +33,6 @@ class Draw:
         angles = 3 * self(*shape).float()
         return torch.polar(torch.ones_like(angles), angles)
 
-    def cos_sin(self, *shape: int) -> tuple[Tensor, Tensor]:
-        """As diffusers lays them out: each value twice, once for each channel of its pair."""
-        turns = self.turns(*shape[:-1], shape[-1] // 2)
-        return turns.real.repeat_interleave(2, -1), turns.imag.repeat_interleave(2, -1)
-
-    def mask(self, length: int) -> Tensor:
-        """[BATCH, length], with a different hole in each sample."""
-        return torch.arange(length, device=self.device) != torch.arange(1, BATCH + 1, device=self.device)[:, None]
-
 
 class Mixer(nn.Module):
     """Stands for a linear layer in a trial, however that is wrapped or quantised. It needs no matrix."""
@@ -73,10 +64,6 @@ class Recipe:
     reads: tuple[str, ...] = ()
     # Submodules that `forward` calls, with the recipes to try for each. Each has a trial of its own.
     parts: Mapping[str, tuple["Recipe", ...]] = field(default_factory=dict)
-    # Whether this is an attention that returns an image and a text stream.
-    joint: bool = False
-    # The name of the diffusers attention processor that `forward` stands for.
-    processor: str | None = None
     # Why this instance cannot be fused, or None.
     unless: Callable[[Any], str | None] = lambda module: None
     # Whether the original's `forward` is known to override another's.
@@ -84,7 +71,7 @@ class Recipe:
     # Whether the input may have other axes than [B, S, C].
     any_axes: bool = False
     # Whether it is a block or a part of one, which is traced for the calls that the recipe cannot take.
-    in_block: bool = True
+    can_be_traced: bool = True
     # Makes the trial's twin, where the usual one would be too large.
     twin: Callable[[Any, Draw], nn.Module] | None = None
 

@@ -101,7 +101,9 @@ class Cast:
 
 def _methods(kind: type) -> list[Any]:
     """The tracer does not notice when one is replaced, as extensions to a model often do."""
-    return [v for base in kind.__mro__[:-1] if base is not nn.Module for v in vars(base).values() if type(v) in _METHODS]
+    return [
+        v for base in kind.__mro__[:-1] if base is not nn.Module for v in vars(base).values() if type(v) in _METHODS
+    ]
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-"""A block's residual stream, in terms of the other codebase's norm layers."""
+"""The Wan block's residual stream, in terms of the other codebase's norm layers."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from .. import ops
 from ._hooks import is_hooked
 
 FUSES = "norm + modulate, gated residuals"
+Step = Callable[[Tensor], Tensor]
 
 
 def norm_options(norm: Any) -> dict[str, Any]:
@@ -17,32 +18,20 @@ def norm_options(norm: Any) -> dict[str, Any]:
     return {"weight": norm.weight, "bias": getattr(norm, "bias", None), "eps": norm.eps, "rms": rms}
 
 
-def modulate(norm: Any, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, **options: Any) -> Tensor:
-    return ops.norm_modulate(x, scale, shift, **norm_options(norm), **options)
-
-
-def clipped(x: Tensor) -> Tensor:
-    """FLUX and Qwen-Image keep fp16 streams finite."""
-    return x.clamp_(-65504, 65504) if x.dtype == torch.float16 else x
-
-
 class Stream:
     """Never writes to the block's input, nor to what passes through a submodule, where a hook may keep it."""
 
-    def __init__(self, x: Tensor, index: Tensor | None = None, promotes: bool = True) -> None:
-        """`index` names each token's row of the tables. Unless it `promotes`, the stream keeps x's dtype."""
+    def __init__(self, x: Tensor) -> None:
         self.x = x
-        self._index = index
-        self._promotes = promotes
         self._ours = False
 
     def modulate(self, norm: Any, scale: Tensor | None, shift: Tensor | None = None) -> Tensor:
-        return modulate(norm, self.x, scale, shift, index=self._index)
+        return ops.norm_modulate(self.x, scale, shift, **norm_options(norm))
 
     def add(self, y: Tensor, gate: Tensor | None = None) -> Tensor:
         """The stream plus gate * y, which it becomes."""
         out = self._destination(y, gate)
-        self.x = ops.gated_residual(self.x, y, gate, index=self._index, out=out)
+        self.x = ops.gated_residual(self.x, y, gate, out=out)
         self._ours = False
         return self.x
 
@@ -52,46 +41,38 @@ class Stream:
         """`add`, then `modulate`, in one pass."""
         if scale is None and shift is None and (isinstance(norm, nn.Identity) or is_hooked(norm)):
             return norm(self.add(y, gate))
-        options = {**norm_options(norm), "index": self._index, "out": (None, self._destination(y, gate))}
+        options = {**norm_options(norm), "out": (None, self._destination(y, gate))}
         normed, self.x = ops.residual_norm_modulate(self.x, y, gate, scale, shift, **options)
         self._ours = True
         return normed
 
     def _destination(self, y: Tensor, gate: Tensor | None) -> Tensor | None:
-        if self._promotes:
-            dtype = torch.promote_types(self.x.dtype, y.dtype)
-            dtype = dtype if gate is None else torch.promote_types(dtype, gate.dtype)
-            if dtype != self.x.dtype:
-                self.x = self.x.to(dtype)
-                self._ours = True
+        dtype = torch.promote_types(self.x.dtype, y.dtype)
+        dtype = dtype if gate is None else torch.promote_types(dtype, gate.dtype)
+        if dtype != self.x.dtype:
+            self.x = self.x.to(dtype)
+            self._ours = True
         return self.x if self._ours and not torch.compiler.is_compiling() else None
 
 
-class Branch(NamedTuple):
-    """The image's or the text's side of a double-stream block."""
+def block_body(
+    stream: Stream, table: Tensor, time: Tensor, norms: tuple[Any, Any, Any], own: Step, cross: Step, ffn: Step
+) -> Tensor:
+    """`time` is [B, 6, C], or [B, S, 6, C] for a timestep a token."""
 
-    stream: Stream
-    tables: Sequence[Tensor]  # Shift, scale and gate for attention, then for the feed-forward layer.
-    first_norm: nn.Module
-    second_norm: nn.Module
-    feed_forward: nn.Module
+    def row(i: int) -> Tensor:  # One at a time, since each may be as large as the stream.
+        return table[:, i] + time[..., i, :]
 
-    def before_attention(self) -> Tensor:
-        return self.stream.modulate(self.first_norm, self.tables[1], self.tables[0])
-
-    def after_attention(self, x: Tensor) -> Tensor:
-        _, _, gate, shift, scale, last_gate = self.tables
-        x = self.stream.add_modulate(x, gate, self.second_norm, scale, shift)
-        x = self.feed_forward(x)
-        return self.stream.add(x, last_gate)
+    x = stream.modulate(norms[0], row(1), row(0))
+    x = own(x)
+    x = stream.add_modulate(x, row(2), norms[1])
+    x = cross(x)
+    x = stream.add_modulate(x, None, norms[2], row(4), row(3))
+    x = ffn(x)
+    return stream.add(x, row(5))
 
 
-def double_body(attn: nn.Module, image: Branch, text: Branch, /, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """The block that FLUX.1, FLUX.2 and Qwen-Image share. Returns the text's stream and the image's."""
-    results = list(
-        attn(hidden_states=image.before_attention(), encoder_hidden_states=text.before_attention(), **kwargs)
-    )
-    image_out = image.after_attention(results.pop(0))
-    text_out = text.after_attention(results.pop(0))
-    # An IP-Adapter's processor has a third result.
-    return text_out, image_out + results[0] if results else image_out
+def fits_time(time: Any, x: Tensor, axes: tuple[int, ...] = (3, 4)) -> bool:
+    if not isinstance(time, Tensor) or time.ndim not in axes or time.shape[-2:] != (6, x.shape[2]):
+        return False
+    return time.shape[0] in (1, x.shape[0]) and (time.ndim == 3 or time.shape[1] in (1, x.shape[1]))

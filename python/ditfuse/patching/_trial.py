@@ -29,18 +29,17 @@ _NOT_SETTINGS |= {"_hf_hook", "_diffusers_hook", "processor"}
 class _Probe(nn.Module):
     """Stands for a part that has a trial of its own, and notes how it is called."""
 
-    def __init__(self, part: nn.Module, joint: bool) -> None:
+    def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.signature = inspect.signature(type(part).forward)
-        self.joint = joint
         self.calls: list[dict[str, Any]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         bound = self.signature.bind(None, *args, **kwargs)
         bound.apply_defaults()
         self.calls.append(_cloned(dict(bound.arguments)))
-        _, x, *others = bound.arguments.values()
-        return (x.flip(-1), others[0].flip(-1)) if self.joint else x.flip(-1)
+        _, x, *_ = bound.arguments.values()
+        return x.flip(-1)
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
@@ -106,16 +105,9 @@ def _difference(ours: Any, theirs: Any, tolerance: float) -> str | None:
     return None
 
 
-def _compare(module: nn.Module, recipe: Recipe, processor: type | None, draw: Draw) -> str | None:
-    probes = {
-        name: _Probe(module.get_submodule(name), any(option.joint for option in options))
-        for name, options in recipe.parts.items()
-    }
+def _compare(module: nn.Module, recipe: Recipe, draw: Draw) -> str | None:
+    probes = {name: _Probe(module.get_submodule(name)) for name in recipe.parts}
     twin: Any = recipe.twin(module, draw) if recipe.twin else _twin(module, draw, probes)
-    if processor is not None:
-        twin.processor = processor()
-        twin.processor._attention_backend = "native"
-        twin.processor._parallel_config = None
 
     def observe(forward: Any, sample: dict[str, Any]) -> Any:
         for probe in probes.values():
@@ -141,7 +133,7 @@ def settings_to_try() -> list[tuple[torch.device, torch.dtype]]:
     return [(torch.device("cpu"), torch.float32), *[(torch.device("cuda"), torch.bfloat16)] * torch.cuda.is_available()]
 
 
-def trial_fault(module: nn.Module, recipe: Recipe, processor: type | None) -> str | None:
+def trial_fault(module: nn.Module, recipe: Recipe) -> str | None:
     """Why the recipe cannot stand for this module's `forward`, or None."""
     if not takes_same_arguments(module, recipe):
         return f"its arguments are not those that we know: ({', '.join(_parameters(type(module).forward))})"
@@ -158,7 +150,7 @@ def trial_fault(module: nn.Module, recipe: Recipe, processor: type | None) -> st
         for device, dtype in settings_to_try():
             try:
                 with torch.autocast(device.type, enabled=False):
-                    return _compare(module, recipe, processor, Draw(device, dtype))
+                    return _compare(module, recipe, Draw(device, dtype))
             except Exception as error:  # Another codebase's code can fail in any way.
                 failures.append(f"{first_line(error)}, in {traceback.extract_tb(error.__traceback__)[-1].name}")
     return f"it could not be compared with the original ({failures[-1]})"

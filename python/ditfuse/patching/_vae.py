@@ -232,7 +232,9 @@ def _video_samples(decoder: Any, draw: Draw, flagged: bool = True) -> list[dict[
     return samples
 
 
-_PICTURE = Recipe(_FUSES, _picture, _picture_samples, unless=_unless, any_axes=True, in_block=False, twin=_narrow_twin)
+_PICTURE = Recipe(
+    _FUSES, _picture, _picture_samples, unless=_unless, any_axes=True, can_be_traced=False, twin=_narrow_twin
+)
 _WAN = dataclasses.replace(_PICTURE, forward=_wan, samples=_video_samples)
 _QWEN_IMAGE = dataclasses.replace(_WAN, forward=_qwen_image, samples=functools.partial(_video_samples, flagged=False))
 # Much else is called Decoder, so that one goes by its full name.

@@ -1,4 +1,7 @@
-"""The Wan block as its authors wrote it, and as MOVA has it. Recognised by its parts, and never imported."""
+"""The Wan block as its authors wrote it, and as MOVA has it. Recognised by its parts, and never imported.
+
+Their attention reads lengths and grids from tensors, sample by sample, so tracing could fuse little of it.
+"""
 
 import dataclasses
 import functools
@@ -8,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from . import _attention, _feed_forward, _stream
-from ._attention import Rotation, from_complex, is_table, normed, single_stream
+from . import _attention, _stream
+from ._attention import Rotation, from_complex, is_table, normed, projected
 from ._forward import precision_of
 from ._hooks import may_overwrite
 from ._recipe import BATCH, TEXT_TOKENS, TOKENS, Draw, Recipe
-from ._stream import Stream
-from ._wan import TEXT_LENGTH, Step, block_body, fits_time
+from ._stream import Step, Stream, block_body, fits_time
 
+# Image-to-video models put the image's tokens before this many of text.
+TEXT_LENGTH = 512
 _NORMS = ("norm_q", "norm_k", "norm_k_img")
 
 
@@ -113,7 +117,7 @@ def _self_attention(masks_padding: bool) -> Recipe:
         if not is_table(freqs, (len(freqs), attn.head_dim // 2), complex=True) or freqs.device != x.device:
             return None
         rotation = _grid_rotation(freqs, grid_sizes, tokens)
-        qkv = single_stream(attn, (attn.q, attn.k, attn.v), x, attn.head_dim, rotation, across_heads=True)
+        qkv = projected(attn, x, rotation)
         x = _attend(*qkv, seq_lens if masks_padding else None, precision=precision_of(attn))
         del qkv
         return attn.o(x)
@@ -175,7 +179,7 @@ def _mova_self_attention(attn: Any, x: Tensor, freqs: Tensor) -> Tensor | None:
     if not is_table(freqs, (x.shape[1], 1, attn.head_dim // 2), complex=True):
         return None
     rotation = from_complex(freqs[:, 0], x.device)
-    qkv = single_stream(attn, (attn.q, attn.k, attn.v), x, attn.head_dim, rotation, across_heads=True)
+    qkv = projected(attn, x, rotation)
     return attn.o(attn.attn(*(part.flatten(2) for part in qkv)))
 
 
@@ -198,17 +202,33 @@ def _unless_text_only(attn: Any) -> str | None:
     return "it has an image input" if hasattr(attn, "k_img") else None
 
 
+def _feed_forward(ff: Any, input: Tensor) -> Tensor:
+    up, gelu, down = ff
+    x = up(input)
+    return down(ops.bias_gelu(x, approximate=gelu.approximate, out=x if may_overwrite(up) else None))
+
+
+def _feed_forward_samples(ff: Any, draw: Draw) -> list[dict[str, Any]]:
+    return [{"input": draw(BATCH, TOKENS, ff[0].in_features)}]
+
+
+def _unless_three_layers(ff: Any) -> str | None:
+    plain = isinstance(ff, nn.Sequential) and len(ff) == 3 and isinstance(ff[1], nn.GELU)
+    return None if plain else "it is not two linear layers round a GELU"
+
+
+_FEED_FORWARD = (Recipe("activation", _feed_forward, _feed_forward_samples, ("1",), unless=_unless_three_layers),)
 _BLOCK_KEYWORDS = {"e", "seq_lens", "grid_sizes", "freqs", "context", "context_lens"}
 _PARTS = {
     "self_attn": (_self_attention(masks_padding=True), _self_attention(masks_padding=False)),
     "cross_attn": (_cross_attention(-TEXT_LENGTH), _cross_attention(257)),
-    "ffn": _feed_forward.SEQUENTIAL,
+    "ffn": _FEED_FORWARD,
 }
 _INNER: dict[str, Any] = {"reads": _NORMS, "parts": {"attn": ()}}
 _MOVA_PARTS = {
     "self_attn": (Recipe("QK-norm + RoPE", _mova_self_attention, _mova_self_samples, **_INNER),),
     "cross_attn": (Recipe("QK-norm", _mova_cross_attention, _mova_cross_samples, unless=_unless_text_only, **_INNER),),
-    "ffn": _feed_forward.SEQUENTIAL,
+    "ffn": _FEED_FORWARD,
 }
 _MOVA = Recipe(_stream.FUSES, _mova_block, _mova_block_samples, ("norm1", "norm2", "gate"), ("norm3",), _MOVA_PARTS)
 _RECIPES = (_block(3), _block(4), *_vace_blocks(_block(3)), _MOVA)

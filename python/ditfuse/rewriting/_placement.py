@@ -11,7 +11,18 @@ from . import _calls
 from ._memory import WRITTEN, Memory
 from ._side_by_side import rows_for
 from ._tidy import size_node
-from .nodes import LABEL, add_node, argument, example, is_foreign, operation, rank, shape, takes_any_layout, was_contiguous
+from .nodes import (
+    LABEL,
+    add_node,
+    argument,
+    example,
+    is_foreign,
+    operation,
+    rank,
+    shape,
+    takes_any_layout,
+    was_contiguous,
+)
 
 _FILLS_VIEWS = (_calls.norm, _calls.residual, _calls.residual_and_norm, _calls.activation, _calls.heads)
 _OURS = (*_FILLS_VIEWS, _calls.attention)

@@ -8,7 +8,18 @@ from torch.fx import Graph, Node
 
 from ._memory import Memory
 from ._tidy import remove_unused
-from .nodes import ARRANGEMENTS, add_node, argument, example, is_real, is_symbolic, operation, shape, spelling, unwidened
+from .nodes import (
+    ARRANGEMENTS,
+    add_node,
+    argument,
+    example,
+    is_real,
+    is_symbolic,
+    operation,
+    shape,
+    spelling,
+    unwidened,
+)
 
 _CHEAP = {"add", "to", "chunk", "unbind", "select", "narrow", "getitem", "neg", "tanh"} | ARRANGEMENTS
 # A fixed size above this is taken for a count of tokens.
@@ -75,7 +86,11 @@ def postpone(graph: Graph) -> None:
     ready = dict.fromkeys(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         sources = node.all_input_nodes
-        if spelling(node) in _CHEAP and all(s in ready for s in sources) and isinstance(example(node), (torch.Tensor, tuple)):
+        if (
+            spelling(node) in _CHEAP
+            and all(s in ready for s in sources)
+            and isinstance(example(node), (torch.Tensor, tuple))
+        ):
             if not any(map(memory.writers, (node, *sources))):
                 ready[node] = None
     for node in reversed(ready):
