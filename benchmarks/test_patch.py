@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BLOCKS
 from torch.utils._pytree import tree_leaves
 
 import ditfuse
+from blocks import BLOCKS
 
 
 def contenders(name, device, dtype, tokens, matrices=True):

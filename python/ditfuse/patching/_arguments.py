@@ -59,7 +59,7 @@ class Arguments:
         return alias
 
     def _fixed_axes(self, name: str, tensor: Tensor) -> list[int]:
-        """Tracing takes many times as long with sizes that it must find out to be fixed. A wrong guess costs a trace."""
+        """Tracing is several times slower with sizes that it must find out to be fixed. A wrong guess costs a trace."""
         sizes = tensor.shape
         fixed = [0] if len(sizes) > 1 and sizes[0] <= _SMALL_BATCH else []
         if not tensor.numel() or not sizes or "mask" in name or not (tensor.is_floating_point() or tensor.is_complex()):

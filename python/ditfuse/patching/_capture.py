@@ -23,6 +23,7 @@ from ._stand_ins import Cast, SurpriseError
 
 # A symbolic eps cannot be matched, and two lengths that happen to be equal must not be tied together.
 _SETTINGS = {"specialize_float": True, "suppress_errors": False}
+_SHAPE_CONFIG: Any = torch.fx.experimental._config
 _SHAPE_SETTINGS = {"use_duck_shape": False}
 # LTX-2's block, the largest that we know of, has about 600.
 _MOST_NODES = 2500
@@ -110,7 +111,7 @@ def _running(cast: Cast, run: Run, precision: str | None, **settings: Any) -> It
     thread.capturing, thread.cast, thread.run = True, cast, run
     token = _calls.attention_precision.set(precision)
     try:
-        with torch._dynamo.config.patch(_SETTINGS | settings), torch.fx.experimental._config.patch(_SHAPE_SETTINGS):
+        with torch._dynamo.config.patch(_SETTINGS | settings), _SHAPE_CONFIG.patch(_SHAPE_SETTINGS):
             yield
     finally:
         _calls.attention_precision.reset(token)

@@ -89,7 +89,7 @@ def _grid_rotation(freqs: Tensor, grid_sizes: Tensor, tokens: int) -> Rotation:
     widths = (pairs - 2 * (pairs // 3), pairs // 3, pairs // 3)
     tables = []
     for table, still in zip(from_complex(freqs, freqs.device), (1.0, 0.0), strict=True):
-        axes = nn.functional.pad(table, (0, 0, 0, 1), value=still).split(widths, 1)  # type: ignore[arg-type]
+        axes = nn.functional.pad(table, (0, 0, 0, 1), value=still).split(widths, 1)
         tables.append(
             torch.cat([nn.functional.embedding(p, axis) for p, axis in zip(positions, axes, strict=True)], -1)
         )

@@ -192,8 +192,8 @@ def heads(*calls: Call) -> Any:
         if len(calls) == 1:
             ops.norm_rope(xs[0], weights[0], bias=parts[0].get("bias"), **options, out=outs[0])
         else:
-            biases = {"q_bias": parts[0].get("bias"), "k_bias": parts[1].get("bias")}
-            ops.qk_norm_rope(*xs, *weights, **biases, **options, out=(outs[0], outs[1]))
+            biases: Call = {"q_bias": parts[0].get("bias"), "k_bias": parts[1].get("bias")}
+            ops.qk_norm_rope(xs[0], xs[1], weights[0], weights[1], **biases, **options, out=(outs[0], outs[1]))
         first += tokens
     results = [_delivered(_laid_out(y, each["layout"]), each) for y, each in zip(results, calls, strict=True)]
     return results[0] if len(calls) == 1 else tuple(results)

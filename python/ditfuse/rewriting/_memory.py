@@ -55,9 +55,9 @@ def _sources(node: Node) -> list[Node]:
         return list(node.meta.get(WRITTEN, ()))
     if operation(node) in ARRANGEMENTS or works_in_place(node):
         return nodes_in(node.args[0])
-    if operation(node) == "getitem" and isinstance(first := node.args[0], Node) and LABEL in first.meta:
-        if isinstance(example(first), tuple):
-            return list(first.meta.get(WRITTEN, ()))
+    first = node.args[0] if operation(node) == "getitem" else None
+    if isinstance(first, Node) and LABEL in first.meta and isinstance(example(first), tuple):
+        return list(first.meta.get(WRITTEN, ()))
     storages = _storages(node)
     return [source for source in node.all_input_nodes if storages & _storages(source)]
 

@@ -73,9 +73,10 @@ def merge(graph: Graph) -> None:
     for first in list(ours):
         if first not in ours:
             continue
+        options: list[tuple[Node, Any, Any]]
         if first.target is _calls.residual:
             options = [
-                (second, _calls.residual_and_norm, {**second.args[0], "x": first.args[0]["x"]})  # type: ignore
+                (second, _calls.residual_and_norm, {**second.args[0], "x": first.args[0]["x"]})
                 for second in first.users
                 if _norm_follows(first, second)
             ]

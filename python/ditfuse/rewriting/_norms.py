@@ -64,9 +64,9 @@ def _written_out(node: Node) -> Call | None:
     for x, root in [node.args] if divided else factors(node):
         if is_real(x) and (eps := _rms_eps(root, "sqrt" if divided else "rsqrt", x)) is not None:
             centred = uncast(x)
-            if operation(centred) == "sub" and len(centred.args) == 2 and not centred.kwargs:
-                if uncast(_mean_of(centred.args[1])) is uncast(centred.args[0]):
-                    return {"x": unwidened(centred.args[0]), "rms": False, "eps": eps}
+            is_difference = operation(centred) == "sub" and len(centred.args) == 2 and not centred.kwargs
+            if is_difference and uncast(_mean_of(centred.args[1])) is uncast(centred.args[0]):
+                return {"x": unwidened(centred.args[0]), "rms": False, "eps": eps}
             return {"x": unwidened(x), "rms": True, "eps": eps}
     return None
 
@@ -165,7 +165,7 @@ def head_norm(call: Call, layout: str) -> Call | None:
     """A norm that has no modulation, as one of the parts that `_calls.heads` takes."""
     if call.keys() - {"x", "rms", "eps", "weight", "bias", "dtype"}:
         return None
-    options = {name: call[name] for name in ("x", "eps", "weight", "bias") if name in call}
+    options: Call = {name: call[name] for name in ("x", "eps", "weight", "bias") if name in call}
     return {**options, "layout": layout, "norm": "rms" if call["rms"] else "layer"}
 
 

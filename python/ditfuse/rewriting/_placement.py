@@ -84,9 +84,9 @@ def _join_in_place(cat: Any, memory: Memory) -> bool:
 def join_in_place(graph: Graph) -> None:
     memory = Memory(graph)
     for node in list(graph.nodes):
-        if operation(node) == "cat" and shape(node) and node.args and isinstance(node.args[0], (list, tuple)):
-            if not rows_for(node, memory):
-                _join_in_place(node, memory)
+        pieces = node.args[0] if operation(node) == "cat" and shape(node) and node.args else None
+        if isinstance(pieces, (list, tuple)) and not rows_for(node, memory):
+            _join_in_place(node, memory)
 
 
 def _offers(node: Node, number: int, call: Any) -> list[tuple[str, Node]]:

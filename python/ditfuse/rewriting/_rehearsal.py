@@ -43,7 +43,7 @@ def few_tokens(nodes: Iterable[Node], kept: Collection[Any] = ()) -> dict[Any, A
     import sympy  # torch's tracer has loaded it.
 
     values = [value for node in nodes if node.op == "placeholder" for value in tree_leaves(example(node))]
-    sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+    sizes: list[Any] = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
     sizes = [size for size in sizes if isinstance(size, torch.SymInt)]
     if not sizes:
         return {}
@@ -159,8 +159,8 @@ class Rehearsal:
         result = self._drawn(like, generator)
         sources = node.all_input_nodes[:1] if operation(node) in _PRODUCTS else node.all_input_nodes
         for source in sources if result.is_floating_point() else ():
-            if math.prod(shape(source) or [0]) and not isinstance(example(source), torch.nn.Parameter):
-                if (values := self.value(source)).is_floating_point():
-                    places = torch.randint(values.numel(), result.shape, generator=generator, device="cpu")
-                    result = 0.5 * (result + values.flatten()[places]).to(result.dtype)
+            has_values = math.prod(shape(source) or [0]) and not isinstance(example(source), torch.nn.Parameter)
+            if has_values and (values := self.value(source)).is_floating_point():
+                places = torch.randint(values.numel(), result.shape, generator=generator, device="cpu")
+                result = 0.5 * (result + values.flatten()[places]).to(result.dtype)
         return result

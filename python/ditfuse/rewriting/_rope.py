@@ -175,7 +175,7 @@ def _found(x: Node, probe: _Probe, region: list[Node]) -> dict[str, Any] | None:
     reached = probe(torch.arange(probe.shape[-1], device="cpu") == 0).flatten(0, -2)[0].nonzero()
     if len(reached) != 2 or probe.starts[-1] > 2**24:
         return None
-    calls = [
+    calls: list[dict[str, Any]] = [
         {"layout": layout, "head": head, "rotation": rotation}
         for layout, head in _layouts(x, region)
         if (rotation := _rotation(probe, int(reached[1]), layout, head))
@@ -186,7 +186,7 @@ def _found(x: Node, probe: _Probe, region: list[Node]) -> dict[str, Any] | None:
 def _channel_sizes(x: Node, nodes: list[Node]) -> list[Any]:
     """The symbolic sizes that do not follow from x's batch, tokens and heads, such as how much of a head is rotated."""
     leading = {symbol for size in example(x).shape[:-1] if is_symbolic(size) for symbol in size.node.expr.free_symbols}
-    sizes = [size for node in (x, *nodes) for tensor in tensors_of(node) for size in tensor.shape]
+    sizes: list[Any] = [size for node in (x, *nodes) for tensor in tensors_of(node) for size in tensor.shape]
     return [size for size in sizes if is_symbolic(size) and not size.node.expr.free_symbols <= leading]
 
 

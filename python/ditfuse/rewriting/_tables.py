@@ -86,13 +86,9 @@ def postpone(graph: Graph) -> None:
     ready = dict.fromkeys(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         sources = node.all_input_nodes
-        if (
-            spelling(node) in _CHEAP
-            and all(s in ready for s in sources)
-            and isinstance(example(node), (torch.Tensor, tuple))
-        ):
-            if not any(map(memory.writers, (node, *sources))):
-                ready[node] = None
+        is_cheap = spelling(node) in _CHEAP and isinstance(example(node), (torch.Tensor, tuple))
+        if is_cheap and all(source in ready for source in sources) and not any(map(memory.writers, (node, *sources))):
+            ready[node] = None
     for node in reversed(ready):
         if node.op != "placeholder" and node.users:
             min(node.users).prepend(node)

@@ -24,16 +24,18 @@ def tidy(graph: Graph) -> None:
             _tidy_cast(node)
         elif operation(node) == "dropout" and not (argument(node, 1, "p", 0.5) and argument(node, 2, "training", True)):
             _bypass(node)
-        elif operation(node) == "getitem" and operation(node.args[0]) in ("size", "getattr"):
-            _tidy_size(node)
-        elif operation(node) == "size":
+        elif _is_size(node):
             _tidy_size(node)
     _name_results_of_writes(graph)
     remove_unused(graph)
     _remove_repeats(graph)
 
 
-def _bypass(node: Node, source: Any = None) -> None:
+def _is_size(node: Node) -> bool:
+    return operation(node.args[0]) in ("size", "getattr") if operation(node) == "getitem" else operation(node) == "size"
+
+
+def _bypass(node: Any, source: Any = None) -> None:
     node.replace_all_uses_with(source or node.args[0])
     node.graph.erase_node(node)
 
