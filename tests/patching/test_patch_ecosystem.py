@@ -1,5 +1,7 @@
 """What people do to a model keeps working when it is patched, in either order."""
 
+import collections
+import contextlib
 import copy
 import functools
 import inspect
@@ -22,12 +24,15 @@ from tiny_models import (
     distance,
     flux,
     flux2,
+    flux_double,
     originals_run,
     qwen_image,
     wan,
     z_image,
 )
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 import ditfuse
 from support.checkpoints import SMALL, randomized
@@ -55,7 +60,7 @@ def add_lora(model):
 
 
 @both_orders
-@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize("make", MOSTLY_SLOW)
 def test_lora(make, patch_first):
     patched, plain, run = with_and_without(make, add_lora, patch_first)
     expected = run(plain)
@@ -98,7 +103,7 @@ def test_a_pipeline_with_a_lora_file_offload_and_a_saved_copy(tiny_wan, tmp_path
 
 
 @both_orders
-@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize("make", MOSTLY_SLOW)
 def test_sequential_offload(make, patch_first):
     patched, plain, run = with_and_without(make, lambda model: cpu_offload(model, "cpu"), patch_first)
     assert all(parameter.is_meta for parameter in patched.parameters())
@@ -163,28 +168,30 @@ def test_skip_layer_guidance_still_intercepts_attention():
     patched, plain, run = with_and_without(
         qwen_image, lambda model: hooks.apply_layer_skip(model, config), patch_first=True
     )
-    check_fused(run, patched, run(plain))
+    check_fused(run, patched, run(plain), {"Attention"})
 
 
-@pytest.mark.parametrize("make", MOSTLY_SLOW)
+@pytest.mark.parametrize("make", [*MOSTLY_SLOW, wan_stand_ins.mova])
 def test_forward_hooks_fire_and_what_they_keep_is_not_overwritten(make):
     plain, run = build(make)
     patched = copy.deepcopy(plain)
     ditfuse.patch(patched)
-    # One at a time, or the first hook on a norm would leave nothing fused. Later blocks repeat the first.
-    names, expected = [name for name, _ in plain.named_modules() if ".0." in f"{name}." and "embed" not in name], {}
+    # In groups, or the hooks on larger parts would leave little to be overwritten.
+    groups = collections.defaultdict(list)
+    for name, module in plain.named_modules():
+        groups[isinstance(module, nn.Linear), "Norm" in type(module).__name__ and not module._modules].append(name)
 
-    def keep(model, name, kept):
-        return model.get_submodule(name).register_forward_hook(lambda _, *tensors: kept.update({name: tensors}))
-
-    for name in names:
-        keep(plain, name, expected)
-    run(plain)
-    for name in expected:
+    def kept_by(model, names):
         kept = {}
-        with keep(patched, name, kept):
-            run(patched)
-        torch.testing.assert_close(kept[name], expected[name], rtol=1e-4, atol=1e-4, msg=name)
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                layer = model.get_submodule(name)
+                stack.enter_context(layer.register_forward_hook(lambda _, *both, name=name: kept.update({name: both})))
+            run(model)
+        return {name: tensors for name, tensors in kept.items() if name}
+
+    for names in groups.values():
+        torch.testing.assert_close(kept_by(patched, names), kept_by(plain, names), rtol=1e-4, atol=1e-4)
 
 
 def test_a_forward_that_someone_else_replaced_is_respected():
@@ -215,7 +222,7 @@ MASKS = {
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention_masks(mask):
-    model, run = build(flux)
+    model, run = build(flux_double)
     masked = {"joint_attention_kwargs": {"attention_mask": MASKS[mask]()}}
     expected = run(model, **masked)
     assert distance(expected, run(model)) > 1e-3
@@ -260,16 +267,18 @@ def test_custom_attention_processors(make, patch_first):
     check_fused(run, patched, run(plain))
 
 
+@pytest.mark.slow
 def test_an_ip_adapter():
     def adapt(model):
         for block in model.transformer_blocks:
             block.attn.set_processor(randomized(FluxIPAdapterAttnProcessor(32, 12)))
 
-    patched, plain, run = with_and_without(flux, adapt, patch_first=False)
+    patched, plain, run = with_and_without(flux_double, adapt, patch_first=False)
     extra = {"joint_attention_kwargs": {"ip_hidden_states": [torch.randn(2, 4, 12)]}}
     check_fused(run, patched, run(plain, **extra), **extra)
 
 
+@pytest.mark.slow
 def test_a_chosen_attention_kernel_is_used(monkeypatch):
     model, run = build(flux)
     ditfuse.patch(model)
@@ -303,6 +312,7 @@ def test_a_deep_copy_is_patched_and_has_its_own_weights():
     twin = randomized(copy.deepcopy(model))
     with originals_run() as names:
         result = run(twin)
+    check_fused(run, model, before)
     assert not names and ditfuse.patch(twin) == ditfuse.patch(model)
     ditfuse.unpatch(twin)
     assert 0 < distance(result, run(twin)) < 5e-6
@@ -328,10 +338,7 @@ def compile_blocks(make, **options):
     expected = run(model)
     torch.compiler.reset()
 
-    def compiler(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
+    compiler = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
     for module in model.modules():
         if "Block" in type(module).__name__:
             module.compile(fullgraph=True, backend=compiler)
@@ -351,7 +358,7 @@ def test_blocks_compile_whole_and_share_their_graphs(make):
 
 @pytest.mark.parametrize("make", MOSTLY_SLOW)
 def test_compiled_blocks_keep_int8_attention(make):
-    assert all(code.count("int8_attention") >= 1 for code in compile_blocks(make, attention_precision="int8"))
+    assert all(code.count("ditfuse.int8_attention") == 1 for code in compile_blocks(make, attention_precision="int8"))
 
 
 def test_a_model_compiles_whole_and_follows_later_changes():

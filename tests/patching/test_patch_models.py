@@ -9,7 +9,7 @@ import pytest
 import torch
 import wan_stand_ins
 from diffusers.models import normalization
-from tiny_models import EVERY, FAMILIES, build, check_fused, distance, flux, flux2, originals_run, wan, wan_image
+from tiny_models import EVERY, MOSTLY_SLOW, build, check_fused, distance, flux, flux2, originals_run, wan, wan_image
 from torch import nn
 
 import ditfuse
@@ -61,7 +61,7 @@ def test_patch_then_unpatch(make):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("make", [*FAMILIES, wan_stand_ins.mova])
+@pytest.mark.parametrize("make", [*MOSTLY_SLOW, wan_stand_ins.mova])
 def test_16_bit_error_is_no_larger_than_the_originals(make, dtype):
     ours = theirs = 0
     for _ in range(8):  # One tiny model's error is too much a matter of luck.
@@ -75,7 +75,7 @@ def test_16_bit_error_is_no_larger_than_the_originals(make, dtype):
     assert ours < 1.1 * theirs
 
 
-@pytest.mark.parametrize("make", [*FAMILIES, *wan_stand_ins.MODELS])
+@pytest.mark.parametrize("make", [*MOSTLY_SLOW, *wan_stand_ins.MODELS])
 def test_autocast(make):
     model, run = build(make)
     exact = run(model)
@@ -110,7 +110,7 @@ def test_fp16_streams_are_clipped_as_in_the_original(make):
     assert distance(block(*inputs)[0], expected) < 1e-3
 
 
-@pytest.mark.parametrize("make", [wan_image, flux, flux2])
+@pytest.mark.parametrize("make", [wan_image, *(pytest.param(make, marks=pytest.mark.slow) for make in (flux, flux2))])
 def test_fused_projections(make):
     model, run = build(make)
     expected = run(model)

@@ -104,7 +104,7 @@ def test_a_lora_goes_on_top_and_cannot_be_merged(lora_first):
             layer.merge(safe_merge=safe)
 
 
-@pytest.mark.parametrize("make", tiny_models.FAMILIES)
+@pytest.mark.parametrize("make", tiny_models.MOSTLY_SLOW)
 def test_it_goes_with_patch_in_either_order_and_with_int8_attention(make, monkeypatch):
     model, run = build(make)
     exact, other = run(model), copy.deepcopy(model)

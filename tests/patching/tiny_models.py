@@ -73,6 +73,13 @@ def flux():
     return diffusers.FluxTransformer2DModel(**HEADS, **sizes), {**flux_inputs(3), "pooled_projections": randn(2, 8)}
 
 
+def flux_double():
+    """A third of the tracing, for tests that are about attention."""
+    model, inputs = flux()
+    del model.single_transformer_blocks[:]
+    return model, inputs
+
+
 def flux2():
     sizes = {"num_layers": 2, "num_single_layers": 2, "timestep_guidance_channels": 16, "axes_dims_rope": (4, 4, 4, 4)}
     return diffusers.Flux2Transformer2DModel(**HEADS, **sizes), {**flux_inputs(4), "guidance": torch.tensor([4.0, 2.0])}
@@ -109,8 +116,8 @@ FAMILIES = [wan, qwen_image, z_image, flux, flux2]
 MOSTLY_SLOW = [wan, *(pytest.param(make, marks=pytest.mark.slow) for make in FAMILIES[1:])]
 VARIANTS = [wan_image, wan_per_token, wan_vace, wan_animate, qwen_image_edit, z_image_omni]
 if hasattr(diffusers, "WanAnimate2Transformer3DModel"):
-    VARIANTS.append(pytest.param(wan_animate_2, marks=pytest.mark.slow))
-EVERY = [*FAMILIES, *VARIANTS, *wan_stand_ins.MODELS]
+    VARIANTS.append(wan_animate_2)
+EVERY = [*FAMILIES, *(pytest.param(make, marks=pytest.mark.slow) for make in VARIANTS), *wan_stand_ins.MODELS]
 
 
 def build(make, dtype=torch.float32):

@@ -174,6 +174,15 @@ def test_a_norm_across_heads_before_rope():
     assert fused_in(wan, X, WEIGHT, PAIRS, PAIRS) == ["QK-norm + RoPE"]
 
 
+def test_rope_in_float64_on_heads_that_are_not_yet_split():
+    def rotate(x, turns):
+        pairs = x.double().unflatten(2, (HEADS, -1, 2))
+        turned = torch.complex(pairs[..., 0], pairs[..., 1]) * torch.view_as_complex(turns.double()).conj()
+        return torch.view_as_real(turned).flatten(2).to(x.dtype)
+
+    assert fused_in(rotate, X, ("S", 1, HEAD // 2, 2)) == ["RoPE"]
+
+
 def test_streams_that_are_normed_apart_and_rotated_together():
     def joint(text, image, w, table):
         q = torch.cat([layer(text), rms(image) * w], 1)

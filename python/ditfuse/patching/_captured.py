@@ -18,7 +18,7 @@ from ._arguments import Arguments, BlockSizes
 from ._blocks import has_forward, is_linear, linears_in
 from ._hooks import has_global_hooks
 from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_in
-from ._precision import AttendingIn
+from ._precision import after_block, before_block
 
 if TYPE_CHECKING:
     from ._capture import Capture
@@ -42,9 +42,8 @@ class CapturedForward(InstanceForward):
 
     def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
-        if torch.compiler.is_compiling() and self.attention_precision and not needs_gradient(module, tensors):
-            with AttendingIn(self.attention_precision):
-                return self.run_original(module, args, kwargs)
+        if torch.compiler.is_dynamo_compiling() and self.attention_precision and not needs_gradient(module, tensors):
+            return self._compiled_with(self.attention_precision, module, args, kwargs)
         if torch.compiler.is_compiling() or not self._can_trace(module, tensors):
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
@@ -64,6 +63,14 @@ class CapturedForward(InstanceForward):
             if capture is not None:  # The arguments were at fault, and the next call's may be traced.
                 capture.failure = None
             raise
+
+    def _compiled_with(self, precision: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from torch._dynamo.comptime import comptime
+
+        comptime(before_block)
+        result = self.run_original(module, args, kwargs)
+        comptime(after_block)
+        return result
 
     def fused(self) -> list[str]:
         found = dict.fromkeys(name for outcome in self.outcomes or () for name in outcome.fused)

@@ -35,12 +35,15 @@ class Patcher:
             return
         if recipes := _wan_original.recipes_for(module):
             self._fuse(path, module, recipes)
-        elif module in self._blocks or type(fused_forward(module)) is CapturedForward:
+        elif self._is_block(module) or type(fused_forward(module)) is CapturedForward:
             self._trace(path, module)
         elif recipes := _norms.recipes_for(module, module in self._covered) or _vae.recipes_for(module):
             self._fuse(path, module, recipes)
         elif module not in self._covered and (kind.endswith("Block") or is_norm(module)):
             self.skipped.append(Entry(path, kind, "not recognised"))
+
+    def _is_block(self, module: nn.Module) -> bool:
+        return module in self._blocks and not any(map(_wan_original.recipes_for, module.modules()))
 
     def _trace(self, path: str, module: nn.Module, reason: str | None = None) -> None:
         """`reason` is why it has no recipe."""

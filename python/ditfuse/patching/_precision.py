@@ -1,4 +1,7 @@
-"""`attention_precision` inside the user's own torch.compile, where a block is not ours to trace."""
+"""`attention_precision` inside the user's own torch.compile, where a block is not ours to trace.
+
+Just before and after the block, these look at the graph that is being traced, and redirect its self-attention.
+"""
 
 from typing import Any
 
@@ -7,42 +10,40 @@ from torch import Tensor
 
 from .. import ops
 from ..nn.functional import _key_bias
-from ..rewriting.nodes import DTYPES
+from ..rewriting._attention import is_self_attention
+from ..rewriting.nodes import example
 
-_SDPA = torch._C._nn.scaled_dot_product_attention
+_SEEN = "ditfuse_seen"
 
 
-class AttendingIn(torch.overrides.TorchFunctionMode):
-    """Takes over torch's self-attention, unless its mask differs between queries."""
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    precision: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    bias = None if attn_mask is None else _key_bias(attn_mask, len(key), key.shape[2], dtype)
+    q, k, v = (t.to(dtype).transpose(1, 2) for t in (query, key, value))
+    result = ops.attention(q, k, v, scale=scale, causal=is_causal, key_bias=bias, precision=precision).transpose(1, 2)
+    # Later views count on its being laid out as the query is.
+    return result if result.stride() == query.stride() else torch.empty_like(query, dtype=dtype).copy_(result)
 
-    def __init__(self, precision: str) -> None:
-        super().__init__()
-        self.precision = precision
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result = self._attention(*args, **kwargs or {}) if function is _SDPA else None
-        return function(*args, **kwargs or {}) if result is None else result
+def before_block(context: Any) -> None:
+    for node in context.graph().nodes:
+        node.meta[_SEEN] = True
 
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor | None:
-        if query.ndim != 4 or query.dtype not in DTYPES or dropout_p or key.shape != value.shape:
-            return None
-        if key.ndim != 4 or (key.shape[0], *key.shape[2:]) != (query.shape[0], *query.shape[2:]):
-            return None
-        device = query.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-        bias = None if attn_mask is None else _key_bias(attn_mask, key.shape[0], key.shape[2], dtype)
-        if attn_mask is not None and bias is None:
-            return None
-        q, k, v = (t.to(dtype).transpose(1, 2) for t in (query, key, value))
-        result = ops.attention(q, k, v, scale=scale, causal=is_causal, key_bias=bias, precision=self.precision)
-        return torch.empty_like(query, dtype=dtype).copy_(result.transpose(1, 2))  # As torch lays it out.
+
+def after_block(context: Any) -> None:
+    precision = context.get_local("precision").as_python_constant()
+    for node in context.graph().nodes:
+        if _SEEN not in node.meta and is_self_attention(node):
+            node.target = _attend
+            node.kwargs = {**node.kwargs, "precision": precision, "dtype": example(node).dtype}

@@ -79,6 +79,14 @@ def _is_square(q: Node, k: Node) -> bool:
     return not is_symbolic(queries) and not is_symbolic(keys) and (shape(q) or ())[2] == (shape(k) or ())[2]
 
 
+def is_self_attention(node: Node) -> bool:
+    """Whether it is one that our op takes as it stands."""
+    if operation(node) != _NAME or why_not(node):
+        return False
+    q, k, _, mask = _inputs(node)
+    return _is_square(q, k) and (mask is None or _key_mask(mask, q, k) is mask)
+
+
 def attention(node: Node) -> Rewrite | None:
     if operation(node) != _NAME or why_not(node):
         return None

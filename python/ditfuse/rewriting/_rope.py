@@ -112,6 +112,8 @@ class _Probe:
             # A longer step from token to token would be a length in disguise.
             if len(moves) > 1 or moves[0][1] < 0 or (axis < 2 and moves[0][1] > 1):
                 return None
+            if origin[moves[0][0]] + moves[0][1] * (size - 1) >= table.shape[moves[0][0]]:
+                return None
             steps += moves
         lookup = Lookup(table=which, negated=first < 0, origin=tuple(origin), steps=tuple(steps))
         return lookup if (_calls.looked_up(lookup, table, numbers.shape) == numbers).all() else None
