@@ -33,9 +33,9 @@ def gelu(x: tensor) -> tensor:
     return times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
-def all_registers(architecture: str | None) -> dict[str, int]:
+def all_registers(architecture: str | None, warps: int = 8) -> dict[str, int]:
     """Left to itself, ptxas spills to fit another block on the multiprocessor."""
-    return {"maxnreg": 255} if architecture and architecture.startswith("sm_") else {}
+    return {"maxnreg": min(255, 2**16 // (32 * warps))} if architecture and architecture.startswith("sm_") else {}
 
 
 def kernel(function: Callable) -> Any:

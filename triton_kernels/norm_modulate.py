@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .common import RMS_NORM, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
-from .launching import Launch
+from .common import RMS_NORM, all_registers, kernel, read_row, stride_unit, strided, times_sigmoid, warps_for
+from .launching import Launch, current_architecture
 from .quantized_rows import largest_magnitude, rotated, scale_for, strided_output, write_row
 
 WIDEST_IN_REGISTERS, PIECE = 8192, 4096
@@ -220,6 +220,7 @@ def prepare(
     unit = stride_unit(x, residual, out, residual_out, *tables)
     piece = PIECE if out_scales is None else PIECE // 4  # Larger pieces spill on their way to 8 bits.
     block = triton.next_power_of_2(width) if width <= WIDEST_IN_REGISTERS else piece
+    warps = warps_for(block, variant)
     return Launch(
         norm_modulate_kernel,
         batch * tokens,
@@ -236,5 +237,6 @@ def prepare(
         WIDTH=width,
         BLOCK=block,
         UNIT=unit,
-        num_warps=warps_for(block, variant),
+        num_warps=warps,
+        **all_registers(current_architecture(), warps),
     )
