@@ -156,7 +156,10 @@ def test_hip(tmp_path, arch, wave):
 
 def test_the_hip_module_builds_and_binds_to_the_runtime_already_loaded(tmp_path):
     gpu_toolkit.find_hip_compiler() or unavailable("ROCm is not installed")
+    # The C++ kernels are built too and never run, and optimising them takes minutes.
+    (settings := tmp_path / "quick.cmake").write_text('set(CMAKE_CXX_FLAGS_RELEASE -O0 CACHE STRING "")')
     variables = {**os.environ, "DITFUSE_GPU": "hip", "PYTORCH_ROCM_ARCH": "gfx942"}
+    variables["CMAKE_TOOLCHAIN_FILE"] = str(settings)
     output(sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path / "temp", cwd=ROOT, env=variables)
     assert "built as HIP for gfx942 (from PYTORCH_ROCM_ARCH)" in (tmp_path / "ditfuse/build_info.json").read_text()
     assert b"libamdhip64" not in next(tmp_path.glob("ditfuse/_gpu*")).read_bytes()
