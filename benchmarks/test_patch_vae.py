@@ -29,7 +29,7 @@ def contenders(name, device):
     kind, settings, small, large = VAES[name]
     with torch.device("meta"):
         eager = kind(**settings)
-    eager.encoder = None
+    eager.encoder = torch.nn.Identity()
     randomized(eager.to_empty(device=device))
     patched = copy.deepcopy(eager, {id(parameter): parameter for parameter in eager.parameters()})
     assert [entry.path for entry in ditfuse.patch(patched).fused] == ["decoder"]
