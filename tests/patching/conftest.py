@@ -21,5 +21,5 @@ def traces(monkeypatch):
     """Gains an entry for each graph that is traced from now on, however many tests have traced the same."""
     graphs, rewritten = [], _capture.rewritten
     monkeypatch.setattr(_captured, "_captures", {})
-    monkeypatch.setattr(_capture, "rewritten", lambda graph, **k: graphs.append(graph) or rewritten(graph, **k))
+    monkeypatch.setattr(_capture, "rewritten", lambda graph: graphs.append(graph) or rewritten(graph))
     return graphs

@@ -3,96 +3,22 @@
 import copy
 import gc
 import io
-import sys
 import threading
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+import unknown_model
 from accelerate import cpu_offload
 from diffusers import hooks
-from peft import LoraConfig, inject_adapter_in_model
 from tiny_models import check_fused, distance, originals_run
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
+from unknown_model import EVERYTHING, Attention, Block, Model, add_lora, details, pair, run
 
 import ditfuse
 from ditfuse import ops
-from ditfuse.patching import _capture
 from support.checkpoints import randomized
-
-WIDTH, HEADS = 32, 2
-EVERYTHING = "norm + modulate, gated residual, QK-norm + RoPE, attention, activation"
-
-
-def rotated(x, cos, sin):
-    return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
-
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.q_norm, self.k_norm = nn.RMSNorm(WIDTH // HEADS), nn.RMSNorm(WIDTH // HEADS)
-
-    def attend(self, q, k, v):
-        return F.scaled_dot_product_attention(q, k, v)
-
-    def forward(self, x, cos, sin):
-        q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        q, k = (rotated(t, cos, sin) for t in (self.q_norm(q), self.k_norm(k)))
-        return self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tables = nn.Linear(WIDTH, 3 * WIDTH)
-        self.norm = nn.LayerNorm(WIDTH)
-        self.attn = Attention()
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 48), nn.GELU(), nn.Linear(48, WIDTH))
-
-    def forward(self, x, time, cos, sin):
-        shift, scale, gate = self.tables(time)[:, None].chunk(3, -1)
-        x = x + gate * self.attn(self.norm(x) * (1 + scale) + shift, cos, sin)
-        return x + gate * self.mlp(self.norm(x) * (1 + scale))
-
-
-class Model(nn.Module):
-    def __init__(self, kind=Block):
-        super().__init__()
-        self.blocks = nn.ModuleList(kind() for _ in range(3))
-
-    def forward(self, x, *others):
-        for block in self.blocks:
-            x = block(x, *others)
-        return x
-
-
-def run(model, tokens=9, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(tokens)
-    shapes = (2, tokens, WIDTH), (2, WIDTH), *[(tokens, WIDTH // HEADS)] * 2
-    return model(*(torch.randn(shape, generator=generator).to(dtype) for shape in shapes))
-
-
-def pair(change=lambda model: None, patch_first=True, kind=Block):
-    """A patched model and a plain one that have had the same change."""
-    plain = randomized(Model(kind))
-    patched = copy.deepcopy(plain)
-    if patch_first:
-        ditfuse.patch(patched)
-    for model in (plain, patched):
-        torch.manual_seed(1)
-        change(model)
-    ditfuse.patch(patched)
-    return patched, plain
-
-
-def details(model):
-    report = ditfuse.patch(model)
-    return {entry.path: entry.detail for entry in (*report.fused, *report.skipped)}
-
 
 both_orders = pytest.mark.parametrize("patch_first", [True, False], ids=["patched before", "patched after"])
 
@@ -124,10 +50,6 @@ def test_unpatch_is_exact_and_random_numbers_are_untouched(traces):
     ditfuse.unpatch(patched)
     assert torch.equal(run(patched), run(plain))
     assert [vars(module).keys() for module in patched.modules()] == [vars(module).keys() for module in plain.modules()]
-
-
-def add_lora(model):
-    inject_adapter_in_model(LoraConfig(r=2, target_modules=["qkv", "tables", "mlp.0"], init_lora_weights=False), model)
 
 
 def offload_groups(level, folder):
@@ -191,7 +113,7 @@ def test_code_that_is_replaced_after_the_trace(replaced, monkeypatch):
     before = run(patched)
     places = {
         "torch's function": [(F, "scaled_dot_product_attention")],
-        "a global": [(sys.modules[__name__], "rotated")],
+        "a global": [(unknown_model, "rotated")],
         "a method": [(Attention, "attend")],
         "a forward": [(nn.GELU, "forward")],
         "an instance's method": [(model.blocks[1].attn, "attend") for model in (patched, plain)],
@@ -214,8 +136,7 @@ def test_gradients_equal_the_originals(trained):
 
     patched, plain = pair(add_lora if trained == "lora" else lambda model: None)
     run(patched)
-    # A frozen norm that no gradient reaches is still fused, which moves the last bits.
-    assert max(map(distance, gradients(patched), gradients(plain))) <= (1e-5 if trained == "lora" else 0)
+    torch.testing.assert_close(gradients(patched), gradients(plain), rtol=0, atol=0)
 
 
 def test_other_dtypes_and_modes():
@@ -247,7 +168,7 @@ def test_int8_attention_that_cannot_be_had_is_warned_of(monkeypatch):
     monkeypatch.setattr(Attention, "attend", lambda self, q, k, v: (q @ k.mT).softmax(-1) @ v)
     patched, _ = pair()
     ditfuse.patch(patched, attention_precision="int8")
-    with pytest.warns(ditfuse.DitfuseWarning, match="attention_precision has no effect in Block"):
+    with pytest.warns(ditfuse.DitfuseWarning, match="attention_precision has no effect here: Block"):
         run(patched)
 
 
@@ -291,65 +212,6 @@ def test_threads():
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert len(errors) == 3 and max(errors.values()) < 5e-6
-
-
-class Remembering(Block):
-    def forward(self, x, *others):
-        self.previous, x = x, super().forward(x + getattr(self, "previous", 0), *others)
-        return x
-
-
-class Branching(Block):
-    def forward(self, x, *others):
-        return super().forward(x if x.sum() > 0 else -x, *others)
-
-
-@pytest.mark.parametrize("change", [lambda model: None, add_lora], ids=["plain", "lora"])
-def test_a_block_that_keeps_state(change):
-    patched, plain = pair(change, kind=Remembering)
-    for _ in range(3):
-        check_fused(run, patched, run(plain))
-    torch.testing.assert_close(patched.blocks[2].previous, plain.blocks[2].previous, rtol=1e-4, atol=1e-4)
-
-
-def test_a_block_that_branches_on_values_is_traced_in_parts(capfd):
-    patched, plain = pair(kind=Branching)
-    for tokens in range(5, 9):
-        check_fused(run, patched, run(plain, tokens), tokens=tokens)
-    found = details(patched)
-    assert found["blocks.0"].endswith(
-        "gated residual; traced in parts, since its course depends on its tensors' values"
-    )
-    assert found["blocks.0.attn"] == "QK-norm + RoPE, attention"
-    assert capfd.readouterr() == ("", "")
-    ditfuse.unpatch(patched)
-    assert not any("forward" in vars(module) for module in patched.modules())
-
-
-def test_flex_attention_keeps_its_own_compiler(monkeypatch):
-    calls = []
-    flex = torch.compile(flex_attention, backend=lambda graph, _: lambda *inputs: calls.append(1) or graph(*inputs))
-    monkeypatch.setattr(Attention, "attend", lambda self, q, k, v: flex(q, k, v))
-    patched, plain = pair()
-    assert distance(run(patched), run(plain)) < 5e-6
-    assert len(calls) == 6
-    assert details(patched)["blocks.0"].endswith("traced in parts, since it calls FlexAttention")
-
-
-def test_a_long_loop_is_traced_only_once(monkeypatch, traces):
-    monkeypatch.setattr(_capture, "_MOST_NODES", 10)
-    patched, plain = pair()
-    check_fused(run, patched, run(plain), {"Block", "RMSNorm"})
-    assert not traces and details(patched)["blocks.0"].startswith("it has a long loop")
-
-
-def test_the_models_own_error_is_what_is_raised():
-    patched, plain = pair()
-    run(patched)
-    with pytest.raises(RuntimeError, match="must match the size"):
-        patched(torch.randn(2, 9, WIDTH), torch.randn(2, WIDTH), *torch.randn(2, 8, WIDTH // HEADS))
-    check_fused(run, patched, run(plain))
-    assert details(patched)["blocks.0"] == EVERYTHING
 
 
 def test_a_pipelines_encoders_are_not_traced():

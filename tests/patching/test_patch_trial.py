@@ -1,6 +1,7 @@
-"""A block that is not what its recipe expects is traced as any other is, and one warning says so."""
+"""A block that is not what its recipe expects is traced as any other is, and the report says why."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -28,10 +29,9 @@ def traced_instead(report):
 def check_traced(make, kind, reason):
     model, run = build(make)
     expected = run(model)
-    with pytest.warns(ditfuse.DitfuseWarning, match=f"{kind} does not fit its recipe, .*{reason}") as caught:
-        report = ditfuse.patch(model)
-    assert len(caught) == 1
+    report = ditfuse.patch(model)
     assert {entry.kind for entry in traced_instead(report)} == {kind}
+    assert all(re.search(reason, entry.detail) for entry in traced_instead(report))
     check_fused(run, model, expected)
     return [fused_forward(model.get_submodule(entry.path)).fused() for entry in traced_instead(report)]
 
@@ -97,8 +97,7 @@ def test_eps_outside_the_root(monkeypatch):
         return x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps) * self.weight
 
     monkeypatch.setattr(wan_stand_ins.Rms, "forward", forward)
-    with pytest.warns(ditfuse.DitfuseWarning, match="its maths"):
-        report = ditfuse.patch(build(wan_stand_ins.mova)[0])
+    report = ditfuse.patch(build(wan_stand_ins.mova)[0])
     assert [entry.path for entry in traced_instead(report)] == ["self_attn", "cross_attn"]
 
 
@@ -116,8 +115,7 @@ def test_one_odd_block_among_good_ones():
     (good, _), (odd, run) = build(mova), build(mova)
     odd.norm2 = torch.nn.Sequential(odd.norm2, torch.nn.Tanh())
     expected = run(odd)
-    with pytest.warns(ditfuse.DitfuseWarning):
-        assert [entry.path for entry in traced_instead(ditfuse.patch(torch.nn.ModuleList([good, odd])))] == ["1"]
+    assert [entry.path for entry in traced_instead(ditfuse.patch(torch.nn.ModuleList([good, odd])))] == ["1"]
     check_fused(run, odd, expected)
 
 
@@ -153,5 +151,4 @@ def test_attention_that_takes_only_16_bits_is_tried_in_bf16(monkeypatch, factor)
     if factor == 1:
         assert not traced_instead(ditfuse.patch(model))
     else:
-        with pytest.warns(ditfuse.DitfuseWarning, match="its maths"):
-            assert len(traced_instead(ditfuse.patch(model))) == 2
+        assert ["its maths" in entry.detail for entry in traced_instead(ditfuse.patch(model))] == [True] * 2

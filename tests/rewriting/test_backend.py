@@ -142,6 +142,42 @@ def test_what_is_done_to_tokens_beyond_the_comparisons_few(monkeypatch):
         check_same(torch.compile(block, backend="ditfuse", dynamic=dynamic), block, drawn((X, TABLE), 300))
 
 
+def by_frame(x, a):
+    frames = x.unflatten(1, (a.shape[1], -1))
+    return (layer(frames) * (1 + a[:, :, None])).flatten(1, 2)
+
+
+def after_the_text(x, a):
+    return layer(x[:, 226:]) * (1 + a[:, :1])
+
+
+def on_a_fixed_grid(x, a):
+    return layer(x.view(BATCH, 21, 20, 20, WIDTH).flatten(1, 3)) * (1 + a[:, :1])
+
+
+@pytest.mark.parametrize("first", [by_frame, after_the_text, on_a_fixed_grid])
+def test_a_length_that_is_tied_down_is_still_compared_with_few_tokens(first, monkeypatch):
+    def block(x, a):
+        q = first(x, a)[:, None]
+        return F.scaled_dot_product_attention(q, q, q)
+
+    lengths = []
+    monkeypatch.setattr(
+        ops, "attention", lambda q, k, v, f=ops.attention, **o: lengths.append(q.shape[1]) or f(q, k, v, **o)
+    )
+    compiled, outcomes = traced(block)
+    check_same(compiled, block, [torch.randn(BATCH, 8400, WIDTH), torch.randn(BATCH, 21, WIDTH)])
+    assert outcomes[0].fused == ("norm + modulate", "attention"), outcomes[0].left
+    assert max(lengths[:-1]) < 500
+
+
+def test_a_widened_copy_that_is_changed_in_place():
+    def block(x, a):
+        return layer(x.float().mul_(a)).to(x.dtype) + x
+
+    assert fused_in(block, X, TABLE, dtype=torch.bfloat16)
+
+
 def test_a_whole_model_by_the_backends_name(monkeypatch):
     model, inputs = _zoo.build("PixArtTransformer2DModel")
     calls, fused = [], ops.residual_norm_modulate

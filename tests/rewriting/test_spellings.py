@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting_checks import BATCH, HEAD, HEADS, WIDTH, check_same, drawn, fused_in, traced
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 X, TABLE, WEIGHT = (BATCH, "S", WIDTH), (BATCH, 1, WIDTH), (WIDTH,)
 Q, HEADS_FIRST = (BATCH, "S", HEADS, HEAD), (BATCH, HEADS, "S", HEAD)
@@ -214,6 +215,14 @@ def test_activations(case):
 
 
 KEYS = (BATCH, HEADS, "T", HEAD)
+KERNELS = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+
+def chosen(kernels, q):
+    with sdpa_kernel(kernels, set_priority=True):
+        return sdpa(q, q, q)
+
+
 ATTENTIONS = {
     "heads first": (lambda q, k, v: sdpa(q, k, v), HEADS_FIRST, KEYS, KEYS),
     "tokens first": (lambda *qkv: sdpa(*(t.transpose(1, 2) for t in qkv), scale=0.2).transpose(1, 2), Q, Q, Q),
@@ -221,6 +230,12 @@ ATTENTIONS = {
     "a bias of keys": (lambda q, k, bias: sdpa(q, k, k, bias), HEADS_FIRST, KEYS, (BATCH, 1, 1, "T")),
     "a mask of keys": (lambda q, k, bias: sdpa(q, k, k, bias > 0), HEADS_FIRST, KEYS, (BATCH, 1, 1, "T")),
     "grouped": (lambda q, k: sdpa(q, k, k, enable_gqa=True), (BATCH, 6, "S", HEAD), KEYS),
+    "expanded": (
+        lambda q, k: sdpa(q, *[k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)] * 2),
+        (BATCH, 6, "S", HEAD),
+        KEYS,
+    ),
+    "with torch's kernels in another order": (lambda q: chosen([SDPBackend.CUDNN_ATTENTION, *KERNELS], q), HEADS_FIRST),
     "repeated": (lambda q, k: sdpa(q, *[k.repeat_interleave(2, 1)] * 2), (BATCH, 6, "S", HEAD), KEYS),
 }
 
@@ -248,6 +263,7 @@ NEAR_MISSES = {
     "quick GELU": ([], lambda x, y: x * torch.sigmoid(1.702 * x) * y, X, X),
     "channels that are no pairs": (["gated residual"], shifted_pairs, HEADS_FIRST, CHANNELS, CHANNELS),
     "a mask of queries": ([], lambda q, mask: sdpa(q, q, q, mask), HEADS_FIRST, ("S", "S")),
+    "a kernel of the model's choice": ([], lambda q: chosen(KERNELS[:1], q), HEADS_FIRST),
     "causal at two lengths": ([], lambda q, k: sdpa(q, k, k, is_causal=True), HEADS_FIRST, KEYS),
 }
 

@@ -30,7 +30,7 @@ def patch(target: Any, *, attention_precision: str | None = None) -> Report:
     if attention_precision not in (None, "off") and not patcher.may_attend:
         warnings.warn("attention_precision has no effect, since no attention was fused.", DitfuseWarning, stacklevel=2)
     for kind, fault in patcher.faults.items():
-        warnings.warn(f"{kind} {fault}.", DitfuseWarning, stacklevel=2)
+        warnings.warn(f"{kind} is left unpatched: {fault}.", DitfuseWarning, stacklevel=2)
     return Report(tuple(patcher.fused), tuple(patcher.skipped))
 
 

@@ -48,7 +48,7 @@ class Arguments:
         alias = tensor.detach()
         if tensor.is_contiguous():
             alias = alias.view(tensor.shape)  # An axis of size 1 may have any stride, and the tracer tells them apart.
-        elif tensor.ndim == 3 and tensor.stride(1) == 1 and tensor.stride(2) > 1:
+        elif tensor.ndim == 3 and tensor.stride(1) == 1 and tensor.stride(2) > 1 and tensor.stride(0):
             # A patch embedding leaves the first block's stream transposed.
             alias = alias.contiguous()
             self._copies.append((tensor, alias))
@@ -70,6 +70,12 @@ class Arguments:
         if any(last % width == 0 or (last <= _WIDEST_HEAD and width % last == 0) for width in self._sizes.widths):
             fixed.append(len(sizes) - 1)
         return fixed
+
+    def unmark(self) -> None:
+        """A block may return an argument, which is then the next block's."""
+        for alias in self._aliases.values():
+            for name in [name for name in vars(alias) if name.startswith(("_dynamo", "_has_dynamo"))]:
+                delattr(alias, name)
 
     def write_back(self) -> None:
         """For a block that writes to its inputs."""

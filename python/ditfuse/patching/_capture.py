@@ -6,12 +6,13 @@ import logging
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from ..errors import RunError, first_line
@@ -28,6 +29,8 @@ _SHAPE_SETTINGS = {"use_duck_shape": False}
 # LTX-2's block, the largest that we know of, has about 600.
 _MOST_NODES = 2500
 _LOGGERS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_DEVICES = ("cpu", "cuda")
 _ON_VALUES = "its course depends on its tensors' values"
 
 
@@ -57,10 +60,19 @@ def _for_whole(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         raise NotCapturedError("it has a long loop, which the tracer would unroll for each length", try_parts=False)
     if depends_on_values(module.graph):
         raise NotCapturedError(_ON_VALUES)
+    if thread.cast.layers and _changes_state():
+        raise NotCapturedError("it changes Python state, which a hook or an adapter in it may read")
     outcome = _outcome(module)
     if outcome.refusal:
         raise NotCapturedError(outcome.refusal)
     return _noting(module, outcome)
+
+
+def _changes_state() -> bool:
+    """In the trace under way. The tracer has such changes made after the graph has run."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    changed = filter(effects.is_modified, effects.id_to_variable.values())
+    return any(type(variable.mutation_type).__name__.endswith("Existing") for variable in changed)
 
 
 def _for_parts(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -73,7 +85,7 @@ def _outcome(module: GraphModule) -> Outcome:
     for node in module.graph.nodes:
         if hasattr(node.target, "watched"):
             node.meta[WATCHED] = node.target.watched
-    return rewritten(module, is_block=True)
+    return rewritten(module)
 
 
 def _noting(module: GraphModule, outcome: Outcome) -> Callable[..., Any]:
@@ -105,14 +117,40 @@ def _with_own_code(function: Any) -> Callable:
     return own
 
 
+class _Switches(NamedTuple):
+    """A graph that fails does not leave the `with` blocks that it had entered."""
+
+    gradients: bool
+    kernels: list[bool]
+    autocast: list[tuple[bool, torch.dtype]]
+
+    @classmethod
+    def now(cls) -> "_Switches":
+        kernels = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _KERNELS]
+        autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES]
+        return cls(torch.is_grad_enabled(), kernels, autocast)
+
+    def restore(self) -> None:
+        torch.set_grad_enabled(self.gradients)
+        for name, enabled in zip(_KERNELS, self.kernels, strict=True):
+            getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
+        for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
 @contextlib.contextmanager
 def _running(cast: Cast, run: Run, precision: str | None, **settings: Any) -> Iterator[None]:
     before = thread.capturing, thread.cast, thread.run
     thread.capturing, thread.cast, thread.run = True, cast, run
+    switches = _Switches.now()
     token = _calls.attention_precision.set(precision)
     try:
         with torch._dynamo.config.patch(_SETTINGS | settings), _SHAPE_CONFIG.patch(_SHAPE_SETTINGS):
             yield
+    except BaseException:
+        switches.restore()
+        raise
     finally:
         _calls.attention_precision.reset(token)
         thread.capturing, thread.cast, thread.run = before
@@ -143,7 +181,7 @@ class Capture:
     def __call__(self, cast: Cast, args: tuple, kwargs: dict[str, Any], precision: str | None) -> tuple[Any, Run]:
         if self.failure:
             raise NotCapturedError(*self.failure)
-        run = Run(careful=cast.whole and bool(cast.layers) and not self._has_run)
+        run = Run(careful=cast.whole and bool(cast.layers) and (cast.has_torch_hooks or not self._has_run))
         with contextlib.nullcontext() if self._has_run else _without_tracer_warnings():
             if cast.whole:
                 result = self._whole(cast, run, args, kwargs, precision)
@@ -164,6 +202,8 @@ class Capture:
             for tensor, values in run.saved:
                 tensor.copy_(values)
             raise NotCapturedError(*self.failure, self) from None
+        except torch._dynamo.exc.FailOnRecompileLimitHit:  # The graphs that there are still serve other calls.
+            raise NotCapturedError("it depends on a Python value that differs between blocks or calls") from None
         except Exception as error:  # Another codebase's code can fail the tracer in any way.
             if run.outcomes:
                 raise

@@ -16,6 +16,7 @@ from ..rewriting._backend import Outcome, own_patterns
 from ..rewriting.nodes import DTYPES
 from ._arguments import Arguments, BlockSizes
 from ._blocks import has_forward, is_linear, linears_in
+from ._code import uses_itself_as_a_key
 from ._hooks import has_global_hooks
 from ._instance import InstanceForward, fused_forward, needs_gradient, tensors_in
 from ._precision import after_block, before_block
@@ -44,7 +45,11 @@ class CapturedForward(InstanceForward):
         tensors = tensors_in((*args, *kwargs.values()))
         if torch.compiler.is_dynamo_compiling() and self.attention_precision and not needs_gradient(module, tensors):
             return self._compiled_with(self.attention_precision, module, args, kwargs)
-        if torch.compiler.is_compiling() or not self._can_trace(module, tensors):
+        if torch.compiler.is_compiling():
+            return self.run_original(module, args, kwargs)
+        if reason := self._why_not(module, tensors):
+            if not self.outcomes:
+                self.outcomes, self.split = [], f"in its latest call, {reason}"
             return self.run_original(module, args, kwargs)
         from ._capture import NotCapturedError  # The tracer takes seconds to import.
 
@@ -88,16 +93,17 @@ class CapturedForward(InstanceForward):
         notes = [f"traced in parts, since {self.split}"] if self.split else []
         return bool(fused), "; ".join(dict.fromkeys([", ".join(fused) or "nothing matches", *notes, *left]))
 
-    def _can_trace(self, module: nn.Module, tensors: list[Tensor]) -> bool:
-        if not self.active or not inspect.isfunction(type(module).forward) or has_global_hooks():
-            return False
-        if not any(t.dtype in DTYPES and (t.is_cpu or t.is_cuda) and t.ndim > 1 for t in tensors):
-            return False
+    def _why_not(self, module: nn.Module, tensors: list[Tensor]) -> str | None:
+        if not self.active or not inspect.isfunction(type(module).forward):
+            return "its forward was not a plain function"
+        streams = [t for t in tensors if t.is_floating_point() and t.ndim > 1]
+        if not streams or streams[0].dtype not in DTYPES or not any(t.is_cpu or t.is_cuda for t in streams):
+            return "no argument had a dtype and a device that the kernels take"
         if any(type(t) not in (Tensor, nn.Parameter) or t.is_nested for t in tensors):
-            return False
-        if next(t for t in tensors if t.is_floating_point()).dtype == torch.float64:
-            return False
-        return not needs_gradient(module, tensors) and not _is_intercepted(tensors)
+            return "an argument was a tensor subclass"
+        if has_global_hooks() or _is_intercepted(tensors):
+            return "a global hook, a mode or a transform was watching"
+        return "a gradient may have been needed" if needs_gradient(module, tensors) else None
 
     def _captured(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], whole: bool) -> Any:
         from ._capture import Capture, NotCapturedError
@@ -107,6 +113,8 @@ class CapturedForward(InstanceForward):
         if cast.obstacle is not None:
             path = next(path for path, part in module.named_modules() if part is cast.obstacle)
             raise NotCapturedError(f"its {path} has a hook")
+        if cast.has_twins and uses_itself_as_a_key(cast.methods):
+            raise NotCapturedError("it has hooks or adapters, and uses itself as a key", try_parts=False)
         arguments = Arguments(self._sizes)
         names = (*self._names, *[""] * len(args))
         args = tuple(map(arguments.prepared, names, args))
@@ -120,6 +128,7 @@ class CapturedForward(InstanceForward):
                 raise NotCapturedError("it changes too often to be traced each time", try_parts=False)
             capture = known.setdefault(key, Capture(forward, whole))
         result, run = capture(cast, args, kwargs, self.attention_precision)
+        arguments.unmark()
         if run.has_written or not whole:
             arguments.write_back()
         if run.outcomes != self.outcomes:

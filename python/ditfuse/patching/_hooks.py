@@ -12,6 +12,8 @@ from ._recipe import Mixer
 
 # The attribute in which a patched module keeps its `InstanceForward`.
 MARK = "_ditfuse_forward"
+# These keep nothing, and use nothing but their own tensors.
+PLAIN_LINEARS = (nn.Linear, QuantizedLinear, Mixer)
 
 
 def is_class_forward(forward: Any, module: nn.Module) -> bool:
@@ -38,7 +40,7 @@ def may_overwrite(*makers: nn.Module) -> bool:
     """Whether what these layers return is ours alone. A hook or a wrapper may keep it, and a compiler plans its own."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
-    return all(type(layer) in (nn.Linear, QuantizedLinear, Mixer) and not is_hooked(layer) for layer in makers)
+    return all(type(layer) in PLAIN_LINEARS and not is_hooked(layer) for layer in makers)
 
 
 def holders(module: nn.Module, wanted: Callable[[Any], bool]) -> list[tuple[Any, str]]:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._hooks import MARK, holders, is_class_forward
+from ._blocks import is_linear
+from ._hooks import MARK, PLAIN_LINEARS, holders, is_class_forward, is_hooked
 
 # What a patched instance gains besides `forward`. copy and pickle look for their methods on the instance.
 ATTRIBUTES = (MARK, "__getstate__", "__deepcopy__")
@@ -118,9 +119,18 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, (tuple, list, dict)):
             found += tensors_in(value.values() if isinstance(value, dict) else value)
+        elif fields := getattr(type(value), "__dataclass_fields__", None):
+            found += tensors_in([getattr(value, name, None) for name in fields])
     return found
 
 
 def needs_gradient(module: nn.Module, tensors: list[Tensor]) -> bool:
-    """The kernels have no backward pass, and the original's is the one that training expects."""
-    return torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *module.parameters()))
+    """The kernels have no backward pass, and the original's is the one that training expects.
+
+    A trainer may keep its adapters outside the model, and reach them from a hook or from a layer of its own.
+    """
+    if not torch.is_grad_enabled():
+        return False
+    layers = list(module.modules())[1:]
+    is_open = any(is_hooked(layer) or (is_linear(layer) and type(layer) not in PLAIN_LINEARS) for layer in layers)
+    return is_open or any(t.requires_grad for t in (*tensors, *module.parameters()))

@@ -20,7 +20,6 @@ class Patcher:
         self._blocks = blocks
         self.fused: list[Entry] = []
         self.skipped: list[Entry] = []
-        # By class name, the rest of a warning.
         self.faults: dict[str, str] = {}
         # Whether some attention is ours, or may turn out to be.
         self.may_attend = False
@@ -123,6 +122,6 @@ class Patcher:
                 traced.remove()
             forward = FusedForward(module, recipe)
             return forward if forward.install() else _OUT_OF_REACH
-        outcome = "does not fit its recipe, and is traced" if recipes[0].can_be_traced else "is left unpatched"
-        self.faults.setdefault(type(module).__name__, f"{outcome}: {faults[0]}")
+        if not recipes[0].can_be_traced:
+            self.faults.setdefault(type(module).__name__, faults[0])
         return faults[0]

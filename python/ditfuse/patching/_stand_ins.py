@@ -5,7 +5,6 @@ Hooks, adapters and other libraries' quantised layers then run as ever, from ins
 
 import collections
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,11 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from ._blocks import has_forward, is_linear, is_norm, linears_in
+from ._code import methods_of, names_in
 from ._hooks import is_hooked
 from ._instance import ATTRIBUTES, thread
 from ._quantized_linear import QuantizedLinear
 
-_METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _NOT_SHARED = frozenset((*ATTRIBUTES, *_HOOKS, "forward", "_modules", "_compiled_call_impl"))
 
@@ -32,6 +31,7 @@ class Cast:
 
     def __init__(self, block: nn.Module, whole: bool) -> None:
         """Unless it is traced `whole`, the graph breaks at each of the block's larger parts."""
+        self.module = block
         self.whole = whole
         self.layers: list[nn.Module] = []
         # Equal for calls that one capture can serve.
@@ -41,7 +41,11 @@ class Cast:
         self._twins: list[tuple[nn.Module, nn.Module, dict[str, Any]]] = []
         self._kinds: dict[type, None] = {type(block): None}
         self.block = self._twin(block, self._children(block), None)
-        self.structure += [method for kind in self._kinds for method in _methods(kind)]
+        self.methods = [method for kind in self._kinds for method in methods_of(kind)]
+        self.structure += self.methods
+        self.has_twins = bool(self._twins)
+        # These are the user's own, and may talk to the block.
+        self.has_torch_hooks = any(vars(layer)[name] for layer in self.layers for name in _HOOKS)
 
     def _children(self, module: nn.Module) -> dict[str, nn.Module]:
         """Those that have a twin."""
@@ -84,12 +88,15 @@ class Cast:
         return twin
 
     def synchronise(self) -> None:
-        """What has been assigned to a twin goes to its module, and the other way."""
+        """What has been assigned to a twin or deleted from it goes to its module, and the other way."""
         for module, twin, state in self._twins:
             for source, other in ((twin, module), (module, twin)):
                 for name, value in vars(source).items():
                     if state.get(name, state) is not value and name not in _NOT_SHARED:
                         state[name] = vars(other)[name] = value
+                for name in state.keys() - vars(source).keys():
+                    del state[name]
+                    vars(other).pop(name, None)
 
     def call(self, slot: int, *args: Any, **kwargs: Any) -> Any:
         thread.capturing = False
@@ -99,11 +106,16 @@ class Cast:
             thread.capturing = True
 
 
-def _methods(kind: type) -> list[Any]:
-    """The tracer does not notice when one is replaced, as extensions to a model often do."""
-    return [
-        v for base in kind.__mro__[:-1] if base is not nn.Module for v in vars(base).values() if type(v) in _METHODS
-    ]
+def _call_in_graph(cast: Cast, slot: int, x: Tensor) -> Any:
+    """The graph has read the block's attributes before it began."""
+    if not cast.has_torch_hooks:
+        return cast.call(slot, x)
+    before = [(part, dict(vars(part))) for part in cast.module.modules()]
+    y = cast.call(slot, x)
+    changed = {name for part, old in before for name, value in vars(part).items() if old.get(name, old) is not value}
+    if read := changed & names_in(cast.methods):
+        raise SurpriseError(f"a hook sets {min(read)}, which its code uses")
+    return y
 
 
 @functools.cache
@@ -116,7 +128,7 @@ def _in_graph(slot: int, width: int | None, watched: bool) -> Callable[[Tensor],
         dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
         if isinstance(x, FakeTensor):
             return x.new_empty(sizes, dtype=dtype)
-        y = thread.cast.call(slot, x)
+        y = _call_in_graph(thread.cast, slot, x)
         if type(y) is not Tensor or (y.shape, y.dtype, y.device) != (sizes, dtype, x.device):
             kind = type(thread.cast.layers[slot]).__name__
             raise SurpriseError(f"a {kind} in it gives an unusual shape, dtype or device")

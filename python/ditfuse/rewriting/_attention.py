@@ -17,6 +17,11 @@ def _inputs(node: Node) -> list[Any]:
 
 def _repeated_from(node: Any, axis: int) -> Any:
     """The tensor of which this repeats each slice along that axis, or None."""
+    if operation(node) in ("flatten", "reshape") and operation(node.args[0]) in ("repeat", "expand"):
+        added = node.args[0].args[0]
+        sizes = list(shape(added) or ())
+        is_new_axis = operation(added) in ("unsqueeze", "getitem") and len(sizes) == 5 and sizes.pop(axis + 1) == 1
+        return added.args[0] if is_new_axis and shape(added.args[0]) == tuple(sizes) else None
     if operation(node) != "repeat_interleave" or type(argument(node, 1, "repeats")) is not int:
         return None
     return node.args[0] if argument(node, 2, "dim") in (axis, axis - rank(node)) else None
@@ -66,9 +71,16 @@ def why_not(node: Node) -> str | None:
         return "it is causal at two lengths"
     if mask is not None and _key_mask(mask, q, k) is None:
         return "its mask differs between queries or heads"
-    if any(getattr(other.target, "__module__", None) == "torch.nn.attention" for other in node.graph.nodes):
+    if any(map(_rules_out_kernels, node.graph.nodes)):
         return "the model chooses torch's kernel"
     return None
+
+
+def _rules_out_kernels(node: Node) -> bool:
+    """ComfyUI only puts torch's kernels in another order."""
+    if getattr(node.target, "__name__", None) != "_sdpa_kernel":
+        return False
+    return not {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} <= {kind.args[0] for kind in node.all_input_nodes}
 
 
 def _is_square(q: Node, k: Node) -> bool:

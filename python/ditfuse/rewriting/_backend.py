@@ -1,7 +1,6 @@
 """Rewrites a graph: match, compare, replace, merge, and place the results."""
 
 import copy
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,22 +10,20 @@ from torch.fx import Graph, GraphModule, Node
 from ..errors import DitfuseWarning, InputError, first_line
 from . import _attention, _calls, _placement, _tables
 from ._activations import activation
-from ._memory import WRITTEN, Memory, tensors_of
+from ._memory import Memory, tensors_of
 from ._merges import merge
 from ._norms import norm, residual
 from ._qk_norm import norm_before_rope, rope_on_some_tokens
-from ._rehearsal import few_tokens
 from ._rewrite import Pattern, Rewrite, can_replace, overwritten_input, region_of
 from ._rope import rope_pattern
 from ._side_by_side import join_side_by_side
+from ._sizes import Symbols, few_tokens
 from ._tidy import remove_unused, tidy
 from ._trial import graph_fault, rewrite_fault
 from .nodes import LABEL, add_node, example, shape, spelling
 
 # These change a tensor's shape in place, and the tracer keeps only the last.
 _RESHAPING = {"transpose_", "t_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_", "swapaxes_"}
-# A graph whose length is fixed is compared whole only if its tensors are this small.
-_SMALL = 2**22
 
 _own_patterns: list[Pattern] = []
 
@@ -80,20 +77,20 @@ def depends_on_values(graph: Graph) -> bool:
     return any(node.meta.get("unbacked_bindings") for node in graph.nodes)
 
 
-def rewritten(module: GraphModule, is_block: bool = False) -> Outcome:
-    """The module's graph is left as it is. A block is compared whole, whatever its size."""
+def rewritten(module: GraphModule) -> Outcome:
+    """The module's graph is left as it is."""
     nodes = module.graph.nodes
     if any(t.requires_grad and t.grad_fn is not None for node in nodes for t in tensors_of(node)):
         return Outcome(module.forward, left=("it needs a gradient",))
     if any(spelling(node) in _RESHAPING for node in nodes):
         return Outcome(module.forward, refusal="it reshapes a tensor in place")
     try:
-        return _rewritten(module, is_block)
+        return _rewritten(module)
     except Exception as error:  # A graph can hold anything, and a user's pattern can fail in any way.
         return Outcome(module.forward, refusal=f"it could not be rewritten ({first_line(error)})")
 
 
-def _rewritten(module: GraphModule, is_block: bool) -> Outcome:
+def _rewritten(module: GraphModule) -> Outcome:
     original = module.graph
     result = GraphModule(module, copy.deepcopy(original))
     graph = result.graph
@@ -116,16 +113,13 @@ def _rewritten(module: GraphModule, is_block: bool) -> Outcome:
     _placement.join_in_place(graph)
     _placement.overwrite_spare_inputs(graph)
     join_side_by_side(graph)
-    is_small = all(math.prod(shape(node) or ()) <= _SMALL for node in original.nodes if node.op != "placeholder")
-    if (is_block or (is_small and not depends_on_values(original))) and (
-        fault := graph_fault(graph, original, symbols)
-    ):
+    if not depends_on_values(original) and (fault := graph_fault(graph, original, symbols)):
         return Outcome(module.forward, faults=tuple(faults), refusal=fault)
     result.recompile()
     return Outcome(result.forward, fused, tuple(left), tuple(faults))
 
 
-def _replace(graph: Graph, patterns: list[Pattern], memory: Memory, symbols: dict[Any, Any]) -> dict[str, Pattern]:
+def _replace(graph: Graph, patterns: list[Pattern], memory: Memory, symbols: list[Symbols]) -> dict[str, Pattern]:
     """From the end backwards, so that the longest formula wins. Returns why matches failed, and whose they were."""
     misses = {}
     chosen: dict[Node, tuple[Rewrite, list[Node]]] = {}
@@ -163,7 +157,7 @@ def _put(rewrite: Rewrite, node: Node) -> None:
     new = add_node(
         node, rewrite.function if takes_out else _named(rewrite.function), *args, like=node, **rewrite.kwargs
     )
-    new.meta |= {LABEL: (rewrite.name,), WRITTEN: (overwritten,) if overwritten and takes_out else ()}
+    new.meta[LABEL] = (rewrite.name,)
     if not takes_out:
         # The comparison is in fp32, so it says nothing of the dtype.
         new = add_node(node, "to", new, example(node).dtype, like=node)

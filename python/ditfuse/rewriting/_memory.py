@@ -12,8 +12,8 @@ from .nodes import ARRANGEMENTS, LABEL, argument, example, is_foreign, nodes_in,
 
 # In the meta of a node that calls a layer: whether hooks or wrappers may keep what it takes or gives.
 WATCHED = "ditfuse_watched"
-# In the meta of a node of ours: the tensors that it has been told to write its results into.
-WRITTEN = "ditfuse_written"
+# In the meta of a node of ours: that its result lies in its first argument.
+FILLS = "ditfuse_fills"
 _OVERLAPPING_VIEWS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "unfold", "as_strided"}
 _INPLACE_POSITIONS = {"silu": 1, "relu": 1, "mish": 1, "leaky_relu": 2, "elu": 2, "dropout": 3}
 
@@ -39,9 +39,16 @@ def _may_write(op: Any) -> bool:
     return not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable
 
 
+def outs_of(node: Node) -> list[Node]:
+    """The tensors that a node of ours has been told to write its results into."""
+    if node.meta.get(FILLS):
+        return nodes_in(node.args[0])
+    return nodes_in([call.get("out") for call in node.args if isinstance(call, dict)])
+
+
 def written_by(node: Node) -> list[Node]:
     if LABEL in node.meta or WATCHED in node.meta:
-        return list(node.meta.get(WRITTEN, ()))
+        return outs_of(node)
     if works_in_place(node):
         return nodes_in(node.args[0])
     if node.op.startswith("call") and (example(node) is None or (is_foreign(node) and _may_write(node.target))):
@@ -52,12 +59,12 @@ def written_by(node: Node) -> list[Node]:
 def _sources(node: Node) -> list[Node]:
     """The inputs of which it may be a view. Whether `reshape` copies depends on layouts, which rewriting changes."""
     if LABEL in node.meta:
-        return list(node.meta.get(WRITTEN, ()))
+        return outs_of(node)
     if operation(node) in ARRANGEMENTS or works_in_place(node):
         return nodes_in(node.args[0])
     first = node.args[0] if operation(node) == "getitem" else None
     if isinstance(first, Node) and LABEL in first.meta and isinstance(example(first), tuple):
-        return list(first.meta.get(WRITTEN, ()))
+        return outs_of(first)
     storages = _storages(node)
     return [source for source in node.all_input_nodes if storages & _storages(source)]
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from . import _calls
-from ._memory import WRITTEN, Memory
+from ._memory import Memory, outs_of
 from .nodes import LABEL, add_node, example
 
 # How many of our nodes may lie between q's and k's.
@@ -50,7 +50,7 @@ def _merge(first: Any, second: Any, function: Any, calls: tuple, memory: Memory)
     order = memory.order
     inputs = [node for node in second.all_input_nodes if node is not first]
     between = memory.writers_between([*first.all_input_nodes, *inputs], first, second)
-    written = first.meta.get(WRITTEN, ())
+    written = outs_of(first)
     readers = {user for node in (first, *written) for sharer in memory.sharers(node) for user in sharer.users}
     if not between and not any(order[first] < order[reader] < order[second] for reader in readers):
         place = second
@@ -59,7 +59,7 @@ def _merge(first: Any, second: Any, function: Any, calls: tuple, memory: Memory)
     else:
         return False
     both = add_node(place, function, *calls, like=(example(first), example(second)))
-    both.meta |= {LABEL: first.meta[LABEL] + second.meta[LABEL], WRITTEN: written}
+    both.meta[LABEL] = first.meta[LABEL] + second.meta[LABEL]
     for number, node in enumerate((first, second)):
         node.replace_all_uses_with(add_node(place, operator.getitem, both, number, like=node))
     first.graph.erase_node(second)

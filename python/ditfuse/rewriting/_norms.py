@@ -74,7 +74,7 @@ def _written_out(node: Node) -> Call | None:
 def _built_in(node: Node) -> Call | None:
     rms = operation(node) == "rms_norm"
     x = argument(node, 0, "input")
-    axes = argument(node, 1, "normalized_shape")
+    axes = example(argument(node, 1, "normalized_shape"))
     weight = argument(node, 2, "weight")
     bias = None if rms else argument(node, 3, "bias")
     if not isinstance(axes, (tuple, list)) or len(axes) != 1 or not all(is_real(t) for t in (x, weight, bias) if t):

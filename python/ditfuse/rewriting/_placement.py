@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from .. import ops
 from . import _calls
-from ._memory import WRITTEN, Memory
+from ._memory import FILLS, Memory, outs_of
 from ._side_by_side import rows_for
 from ._tidy import size_node
 from .nodes import (
@@ -45,9 +45,9 @@ def _filled(joint: Tensor, *pieces: Tensor) -> Tensor:
     return joint
 
 
-def _add_own(before: Node, function: Any, *args: Any, like: Node, written: tuple = ()) -> Node:
+def _add_own(before: Node, function: Any, *args: Any, like: Node, fills: bool = False) -> Node:
     node = add_node(before, function, *args, like=like)
-    node.meta |= {LABEL: (), WRITTEN: written}
+    node.meta |= {LABEL: (), FILLS: fills}
     return node
 
 
@@ -74,9 +74,8 @@ def _join_in_place(cat: Any, memory: Memory) -> bool:
         view = add_node(node, "__getitem__", views, position, like=cat)
         if piece in slots:
             node.update_arg(number, {**node.args[number], "out": view})
-            node.meta[WRITTEN] = (*node.meta.get(WRITTEN, ()), view)
         results.append(piece if piece in slots else add_node(cat, "copy_", view, piece, like=cat))
-    cat.replace_all_uses_with(_add_own(cat, _filled, joint, *results, like=cat, written=(joint,)))
+    cat.replace_all_uses_with(_add_own(cat, _filled, joint, *results, like=cat, fills=True))
     cat.graph.erase_node(cat)
     return True
 
@@ -100,7 +99,7 @@ def _offers(node: Node, number: int, call: Any) -> list[tuple[str, Node]]:
 def overwrite_spare_inputs(graph: Graph) -> None:
     memory = Memory(graph)
     for node in graph.nodes:
-        taken = list(node.meta.get(WRITTEN, ()))
+        taken = outs_of(node)
         for number, call in enumerate(node.args if node.target in _OURS else ()):
             for name, tensor in () if "out" in call else _offers(node, number, call):
                 # A kernel copes with any overlap, but the parts of q and k take several.

@@ -4,75 +4,21 @@ import contextlib
 import math
 import operator
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from .. import ops
-from ._memory import tensors_of
-from .nodes import example, hint, is_foreign, operation, shape
+from ._sizes import Sizes
+from .nodes import example, is_foreign, operation, shape
 
-# All different, so that mixing two up shows.
-_FEW = (5, 7, 11, 13, 3, 9, 6, 10, 4, 8, 12)
-_MANY = 16
-# A fixed size above this is taken for a count of tokens.
-_FIXED_LENGTH = 256
 _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "_grouped_mm", "_scaled_mm", "embedding"}
+_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "cuda", "cpu"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-class Sizes:
-    """Stands in for a graph's sizes: as traced, or with few tokens."""
-
-    def __init__(self, symbols: dict[Any, Any], fixed: dict[int, int]) -> None:
-        self.symbols = symbols
-        self.fixed = fixed
-
-    def __call__(self, size: Any) -> Any:
-        if isinstance(size, torch.SymInt):
-            return int(size.node.expr.xreplace(self.symbols)) if self.symbols else hint(size)
-        return self.fixed.get(size, size) if type(size) is int else hint(size)
-
-
-def few_tokens(nodes: Iterable[Node], kept: Collection[Any] = ()) -> dict[Any, Any]:
-    """A value for each of the graph's symbols, small unless it is `kept` or the tracer's conditions forbid it."""
-    import sympy  # torch's tracer has loaded it.
-
-    values = [value for node in nodes if node.op == "placeholder" for value in tree_leaves(example(node))]
-    sizes: list[Any] = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
-    sizes = [size for size in sizes if isinstance(size, torch.SymInt)]
-    if not sizes:
-        return {}
-    known = sizes[0].node.shape_env
-    conditions = [known.replace(guard.expr) for guard in known.guards]
-    symbols = {size.node.expr: sympy.Integer(hint(size)) for size in sizes if size.node.expr.is_Symbol}
-    for number, large in enumerate(sorted({value for value in symbols.values() if value > _MANY})):
-        alike = [symbol for symbol, value in symbols.items() if value == large and symbol not in kept]
-        for small in (*_FEW[number % len(_FEW) :], _MANY):
-            tried = symbols | dict.fromkeys(alike, sympy.Integer(small))
-            if all(condition.xreplace(tried) is not sympy.false for condition in conditions):
-                symbols = tried
-                break
-    return symbols
-
-
-def sizes_to_try(region: Sequence[Node], symbols: dict[Any, Any]) -> list[Sizes]:
-    """Small ones first. A graph that was traced for one length has that written into it, where it can be replaced."""
-    shapes = [t.shape for node in region for t in tensors_of(node) if t.ndim]
-    widths = {hint(sizes[-1]) for sizes in shapes}
-    shapes += [t.shape for node in region for source in node.all_input_nodes for t in tensors_of(source)]
-    lengths = {n for sizes in shapes for n in sizes[:-1] if type(n) is int and n > _FIXED_LENGTH and n not in widths}
-    counts = {n for sizes in shapes for n in sizes[:-1] if type(n) is int}
-    fixed: dict[int, int] = {}
-    for length, few in zip(sorted(lengths), _FEW, strict=False):
-        # Text and image may be joined.
-        part = next((n for n in sorted(counts) if n and length - n in counts - {0}), None)
-        fixed[length] = few if part is None else fixed.get(part, part) + fixed.get(length - part, length - part)
-    return [Sizes(symbols, fixed), Sizes({}, {})] if symbols or fixed else [Sizes({}, {})]
 
 
 @contextlib.contextmanager
@@ -91,6 +37,10 @@ def _generator(node: Node) -> torch.Generator:
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def _is_a_view(node: Node) -> bool:
+    return example(node).untyped_storage() is example(node.args[0]).untyped_storage()
 
 
 class Rehearsal:
@@ -149,9 +99,15 @@ class Rehearsal:
         args, kwargs = self.filled((node.args, dict(node.kwargs)))
         if "device" in kwargs:
             kwargs = {**kwargs, "device": "cpu"}
+        if operation(node) in _CASTS and shape(node) and "memory_format" not in kwargs and not _is_a_view(node):
+            return self._converted(node, args[0])
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
+
+    def _converted(self, node: Node, x: Tensor) -> Tensor:
+        """A copy, as it was when traced, though here it stays on the CPU and may keep its dtype."""
+        return x.to(_wide(example(node).dtype), copy=True)
 
     def _scrambled(self, node: Node, like: Tensor) -> Tensor:
         """In place of a product, or of code that may need a GPU: a random sample of what it was given."""

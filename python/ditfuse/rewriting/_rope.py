@@ -15,8 +15,9 @@ from torch.fx import Node
 from . import _calls
 from ._calls import Lookup
 from ._memory import Memory, tensors_of
-from ._rehearsal import Rehearsal, Sizes, few_tokens, rehearsing, sizes_to_try
+from ._rehearsal import Rehearsal, rehearsing
 from ._rewrite import Rewrite, region_of
+from ._sizes import Sizes, Symbols, few_tokens, sizes_to_try
 from .nodes import ARRANGEMENTS, example, hint, is_real, is_symbolic, operation, rank, shape
 
 _PRODUCTS = {"mul", "addcmul", "matmul", "einsum"}
@@ -192,7 +193,7 @@ def _channel_sizes(x: Node, nodes: list[Node]) -> list[Any]:
     return [size for size in sizes if is_symbolic(size) and not size.node.expr.free_symbols <= leading]
 
 
-def _probed(x: Node, tables: list[Node], region: list[Node], symbols: dict[Any, Any]) -> dict[str, Any] | None:
+def _probed(x: Node, tables: list[Node], region: list[Node], symbols: list[Symbols]) -> dict[str, Any] | None:
     channel_sizes = _channel_sizes(x, [*tables, *region])
     if any(hint(size) is None for size in channel_sizes):
         return None
@@ -209,7 +210,7 @@ def _probed(x: Node, tables: list[Node], region: list[Node], symbols: dict[Any, 
     return None
 
 
-def rope_pattern(memory: Memory, symbols: dict[Any, Any]) -> Callable[[Node], Rewrite | None]:
+def rope_pattern(memory: Memory, symbols: list[Symbols]) -> Callable[[Node], Rewrite | None]:
     def rope(node: Node) -> Rewrite | None:
         if operation(node) not in _LINEAR or not is_real(node) or not 2 <= rank(node) <= 4:
             return None

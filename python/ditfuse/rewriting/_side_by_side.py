@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from . import _calls
-from ._memory import WRITTEN, Memory
+from ._memory import FILLS, Memory
 from .nodes import LABEL, add_node, argument, example, hint, operation, rank, shape, takes_any_layout
 
 
@@ -66,7 +66,7 @@ def join_side_by_side(graph: Graph) -> None:
     for node in list(graph.nodes):
         if (rows := rows_for(node, memory)) and _is_done_with(rows, node, memory):
             joint = add_node(node, _side_by_side, rows, *node.all_input_nodes, like=node)
-            joint.meta |= {LABEL: (), WRITTEN: (rows,)}
+            joint.meta |= {LABEL: (), FILLS: True}
             node.replace_all_uses_with(joint)
             graph.erase_node(node)
             memory = Memory(graph)

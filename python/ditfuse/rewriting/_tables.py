@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ._memory import Memory
+from ._sizes import LENGTH
 from ._tidy import remove_unused
 from .nodes import (
     ARRANGEMENTS,
@@ -22,12 +23,10 @@ from .nodes import (
 )
 
 _CHEAP = {"add", "to", "chunk", "unbind", "select", "narrow", "getitem", "neg", "tanh"} | ARRANGEMENTS
-# A fixed size above this is taken for a count of tokens.
-_FEW_ROWS = 256
 
 
 def _has_tokens(node: Node) -> bool:
-    return any(is_symbolic(size) or size > _FEW_ROWS for size in example(node).shape[:-1])
+    return any(is_symbolic(size) or size > LENGTH for size in example(node).shape[:-1])
 
 
 def _addends(node: Node, axis: int, memory: Memory) -> list[Node] | None:

@@ -10,13 +10,16 @@ from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from ..errors import first_line
-from ._rehearsal import Rehearsal, Sizes, rehearsing, sizes_to_try
+from ._rehearsal import Rehearsal, rehearsing
 from ._rewrite import Rewrite
+from ._sizes import Sizes, Symbols, sizes_to_try
 from .nodes import example
 
 _TOLERANCE = 1e-4
 # The second is small enough for the place of eps in a formula to matter.
 _MAGNITUDES = (1.0, 1e-3)
+# In one tensor of a whole graph, all of whose tensors are held.
+_MOST_ELEMENTS = 2**22
 
 
 def _difference(ours: Any, theirs: Any) -> str | None:
@@ -35,6 +38,7 @@ def _difference(ours: Any, theirs: Any) -> str | None:
 
 def _fault(tries: list[Sizes], compare: Callable[[Sizes], str | None]) -> str | None:
     """From the first sizes at which both can be run."""
+    failure = "it could be compared with the original only at its full size"
     for sizes in tries:
         try:
             return compare(sizes)
@@ -43,7 +47,7 @@ def _fault(tries: list[Sizes], compare: Callable[[Sizes], str | None]) -> str | 
     return failure
 
 
-def rewrite_fault(rewrite: Rewrite, region: Sequence[Node], symbols: dict[Any, Any]) -> str | None:
+def rewrite_fault(rewrite: Rewrite, region: Sequence[Node], symbols: list[Symbols]) -> str | None:
     def compare_at(sizes: Sizes, magnitude: float) -> str | None:
         with rehearsing():
             theirs = Rehearsal(sizes, magnitude).run(region)
@@ -57,7 +61,7 @@ def rewrite_fault(rewrite: Rewrite, region: Sequence[Node], symbols: dict[Any, A
     return _fault(sizes_to_try(region, symbols), compare)
 
 
-def graph_fault(rewritten: Graph, original: Graph, symbols: dict[Any, Any]) -> str | None:
+def graph_fault(rewritten: Graph, original: Graph, symbols: list[Symbols]) -> str | None:
     def observed(graph: Graph, sizes: Sizes) -> Any:
         """The results, and the inputs afterwards."""
         rehearsal = Rehearsal(sizes)
@@ -69,4 +73,7 @@ def graph_fault(rewritten: Graph, original: Graph, symbols: dict[Any, Any]) -> s
         theirs = observed(original, sizes)
         return _difference(observed(rewritten, sizes), theirs)
 
-    return _fault([Sizes(symbols, {})] * bool(symbols) + [Sizes({}, {})], compare)
+    # Each match has had its own comparison, which must do for a graph that runs only with many tokens.
+    tries = [Sizes(values, {}) for values in (*symbols[-1:], {})]
+    tries = [sizes for sizes in tries if sizes.are_small(original.nodes, _MOST_ELEMENTS)]
+    return _fault(tries, compare) if tries else None
