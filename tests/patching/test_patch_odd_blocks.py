@@ -107,22 +107,24 @@ class Caching(Block):
         return super().forward(x + CACHE.setdefault(id(self), 2 * x), *others)
 
 
+class CachingIndirectly(Block):
+    def forward(self, x, *others, key=id):
+        return super().forward(x + CACHE.setdefault(key(self), 2 * x), *others)
+
+
 def tell_the_block(model):
     for block in model.blocks:
         block.mlp[2].register_forward_hook(lambda _, x, y, block=block: setattr(block, "heard", y))
 
 
-@pytest.mark.parametrize(
-    ("kind", "change"),
-    [(Forgetting, add_lora), (Switching, add_lora), (Listening, tell_the_block), (Caching, add_lora)],
-)
-def test_state_that_is_shared_with_layers_or_callers(kind, change):
-    patched, plain = pair(change, kind=kind)
+@pytest.mark.parametrize("kind", [Forgetting, Switching, Listening, Caching, CachingIndirectly])
+def test_state_that_is_shared_with_layers_or_callers(kind):
+    patched, plain = pair(tell_the_block if kind is Listening else add_lora, kind=kind)
     CACHE.clear()
     for call in range(3):
         x = torch.randn(2, 9, WIDTH), torch.randn(2, WIDTH), *torch.randn(2, 9, WIDTH // HEADS)
         assert distance(patched(*x), plain(*x)) < 5e-6, call
-    assert len(CACHE) == 6 * (kind is Caching)
+    assert len(CACHE) == 6 * (kind in (Caching, CachingIndirectly))
 
 
 def test_a_trainer_that_keeps_its_adapters_outside_the_model():

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,11 @@ class CapturedForward(InstanceForward):
         # Of the latest call that was fused: its graphs, and why the block was not one graph. None before the first.
         self.outcomes: list[Outcome] | None = None
         self.split: str | None = None
+        self._twins: dict[int, dict[int, nn.Module]] = {}
+
+    def install(self) -> bool:
+        self._twins = {}  # A copy's are its own.
+        return super().install()
 
     def run(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
@@ -109,7 +115,9 @@ class CapturedForward(InstanceForward):
         from ._capture import Capture, NotCapturedError
         from ._stand_ins import Cast
 
-        cast = Cast(module, whole)
+        cast = Cast(module, whole, {} if whole else self._twins.get(threading.get_ident(), {}))
+        if not whole:  # It may change state, and file that under its own identity in ways that its code does not show.
+            self._twins = {**self._twins, threading.get_ident(): cast.twins()}
         if cast.obstacle is not None:
             path = next(path for path, part in module.named_modules() if part is cast.obstacle)
             raise NotCapturedError(f"its {path} has a hook")

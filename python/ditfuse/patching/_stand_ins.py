@@ -5,7 +5,7 @@ Hooks, adapters and other libraries' quantised layers then run as ever, from ins
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -29,8 +29,12 @@ class SurpriseError(Exception):
 class Cast:
     """The twins and the layers behind the stand-ins, for one call of a block."""
 
-    def __init__(self, block: nn.Module, whole: bool) -> None:
-        """Unless it is traced `whole`, the graph breaks at each of the block's larger parts."""
+    def __init__(self, block: nn.Module, whole: bool, earlier: Mapping[int, nn.Module]) -> None:
+        """Unless it is traced `whole`, the graph breaks at each of the block's larger parts.
+
+        `earlier` twins, by their modules' ids, are used again.
+        """
+        self._earlier = earlier
         self.module = block
         self.whole = whole
         self.layers: list[nn.Module] = []
@@ -76,7 +80,10 @@ class Cast:
     def _twin(self, module: nn.Module, children: dict[str, nn.Module], stand_in: Callable | None) -> nn.Module:
         if not children and not stand_in:
             return module
-        twin = object.__new__(type(module))
+        twin = self._earlier.get(id(module))
+        if twin is None or type(twin) is not type(module):
+            twin = object.__new__(type(module))
+        vars(twin).clear()
         state = {name: value for name, value in vars(module).items() if name not in _NOT_SHARED}
         vars(twin).update(state, _modules={**module._modules, **children})
         vars(twin).update((name, collections.OrderedDict()) for name in _HOOKS)
@@ -86,6 +93,9 @@ class Cast:
             self.layers.append(module)
             self.structure.append(stand_in)
         return twin
+
+    def twins(self) -> dict[int, nn.Module]:
+        return {id(module): twin for module, twin, _ in self._twins}
 
     def synchronise(self) -> None:
         """What has been assigned to a twin or deleted from it goes to its module, and the other way."""

@@ -29,7 +29,7 @@ def _repeated_from(node: Any, axis: int) -> Any:
 
 def _swaps_heads_and_tokens(node: Any) -> bool:
     axes = tuple(node.args[1] if len(node.args) == 2 else node.args[1:]) if operation(node) == "permute" else ()
-    return axes == (0, 2, 1, 3) or (operation(node) == "transpose" and node.args[1:] in ((1, 2), (2, 1)))
+    return axes == (0, 2, 1, 3) or (operation(node) in ("transpose", "movedim") and node.args[1:] in ((1, 2), (2, 1)))
 
 
 def _shared_heads(k: Node, v: Node) -> dict[str, Any]:
