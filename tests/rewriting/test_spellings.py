@@ -97,8 +97,9 @@ def test_tables_for_each_token_are_made_one_at_a_time(split):
 
     compiled, outcomes = traced(block)
     check_same(compiled, block, drawn((X, (3, WIDTH), (BATCH, "S", 3, WIDTH)), 9, torch.bfloat16), 1e-2)
-    steps = [node.name.partition("_")[0] for node in outcomes[0].run.__self__.graph.nodes]
-    assert [step for step in steps if step in ("add", "norm", "residual")] == ["add", "add", "norm", "add", "residual"]
+    steps = [getattr(node.target, "__name__", "").strip("_") for node in outcomes[0].run.__self__.graph.nodes]
+    steps = [step for step in steps if step in ("summed", "norm", "residual")]
+    assert steps == ["summed", "summed", "norm", "summed", "residual"]
 
 
 def pairs(q, cos, sin):

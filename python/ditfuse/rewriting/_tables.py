@@ -4,13 +4,16 @@ import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
+from .. import ops
 from ._memory import Memory
 from ._sizes import LENGTH
 from ._tidy import remove_unused
 from .nodes import (
     ARRANGEMENTS,
+    LABEL,
     add_node,
     argument,
     example,
@@ -23,6 +26,13 @@ from .nodes import (
 )
 
 _CHEAP = {"add", "to", "chunk", "unbind", "select", "narrow", "getitem", "neg", "tanh"} | ARRANGEMENTS
+
+
+def _summed(small: Tensor, large: Tensor) -> Tensor:
+    """In one pass, where torch would first widen the large one."""
+    if large.ndim < 2 or torch.broadcast_shapes(small.shape, large.shape) != large.shape:
+        return small + large
+    return ops.gated_residual(small.expand_as(large), large)
 
 
 def _has_tokens(node: Node) -> bool:
@@ -53,14 +63,15 @@ def _split(pieces: Any, memory: Memory) -> None:
     if any(type(user.args[1]) is not int for user in pieces.users) or memory.escapes(whole):
         return
     count = [argument(pieces, 1, "chunks")] * (operation(pieces) == "chunk")
-    parts = []
-    for addend in addends:
-        if not _has_tokens(addend):  # Widening the small one widens the sum.
-            addend = _added(pieces, "to", addend, example(whole).dtype)
-        parts.append(_added(pieces, operation(pieces), addend, *count, axis))
+    small, large = sorted(addends, key=_has_tokens)
+    small = _added(pieces, "to", small, example(whole).dtype)  # Widening this one widens the sum.
+    parts = [_added(pieces, operation(pieces), addend, *count, axis) for addend in (small, large)]
     for user in list(pieces.users):
         terms = [_added(user, operator.getitem, part, user.args[1]) for part in parts]
-        user.replace_all_uses_with(_added(user, operator.add, *terms))
+        total = _added(user, operator.add, *terms)
+        total.target = _summed
+        total.meta[LABEL] = ()
+        user.replace_all_uses_with(total)
 
 
 def _added(before: Node, target: Any, *args: Any) -> Node:
@@ -85,7 +96,7 @@ def postpone(graph: Graph) -> None:
     ready = dict.fromkeys(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         sources = node.all_input_nodes
-        is_cheap = spelling(node) in _CHEAP and isinstance(example(node), (torch.Tensor, tuple))
+        is_cheap = node.target is _summed or (spelling(node) in _CHEAP and isinstance(example(node), (Tensor, tuple)))
         if is_cheap and all(source in ready for source in sources) and not any(map(memory.writers, (node, *sources))):
             ready[node] = None
     for node in reversed(ready):
