@@ -5,10 +5,9 @@ import warnings
 
 import diffusers
 
-from ..errors import DitfuseWarning, InputError
+from ..errors import DitfuseWarning, InputError, suggestion
 from ..patching import _zoo
 from ..patching._coverage import FORMULAS, Coverage, coverage_of
-from .arguments import chosen_names
 
 # Kandinsky 5 rounds q and k to bf16 whatever its dtype, and comes nearest.
 _TOLERANCE = 1e-3
@@ -16,7 +15,10 @@ _TOLERANCE = 1e-3
 
 def coverage(models: str | None = None) -> int:
     """Exits with 1 if a patched model's result is not its original's."""
-    names = chosen_names("models", models, _zoo.NAMES, _zoo.NAMES)
+    names = [name.strip() for name in models.split(",")] if models else _zoo.NAMES
+    for name in names:
+        if name not in _zoo.NAMES:
+            raise InputError(f"--models has {name!r}, which has no tiny build{suggestion(name, _zoo.NAMES)}")
     diffusers.logging.set_verbosity_error()
     print(f"| Model | {' | '.join(FORMULAS)} | Traced |\n|{'---|' * (len(FORMULAS) + 2)}")
     results = {}
