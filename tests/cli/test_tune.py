@@ -69,8 +69,8 @@ def test_a_clear_challenger_wins_and_earlier_races_stay(tuning_folder, monkeypat
 def test_a_kernel_that_hangs_faults_or_is_wrong_is_only_struck_out(tuning_folder, capsys):
     options = TuneOptions(device="cpu", models="qwen-image", tokens=48, ops="norm_modulate", time_limit=2)
     assert tune(options, tuning.add_faulty_norms) == 0
-    (race,) = stored(tuning_folder)["races"]
-    assert (race["winner"], list(race["seconds"])) == ("cpu", ["cpu"])
+    race, *to_int8 = races = stored(tuning_folder)["races"]
+    assert all((each["winner"], list(each["seconds"])) == ("cpu", ["cpu"]) for each in races)
     assert {name: reason[:17] for name, reason in race["struck"].items()} == {
         "hangs": "it did not finish",
         "dies": "the process died ",
@@ -78,7 +78,8 @@ def test_a_kernel_that_hangs_faults_or_is_wrong_is_only_struck_out(tuning_folder
         "is wrong": "it differs from t",
         "writes nothing": "it differs from t",
     }
-    assert capsys.readouterr().out.count("struck out") == 5
+    assert all({"dies", "raises", "is wrong", "writes nothing"} <= each["struck"].keys() for each in to_int8)
+    assert capsys.readouterr().out.count("struck out") == 5 + 4 * len(to_int8)
 
 
 @pytest.mark.slow

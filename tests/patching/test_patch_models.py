@@ -16,9 +16,14 @@ import ditfuse
 from support.checkpoints import randomized
 
 
+def globals_of(kind):
+    """Without what torch's tracer keeps there for a block that it traces in parts."""
+    return {name: value for name, value in vars(sys.modules[kind.__module__]).items() if not name.startswith("__")}
+
+
 def attributes(model):
     return [
-        (type(module), dict(vars(module)), dict(vars(type(module))), dict(vars(sys.modules[type(module).__module__])))
+        (type(module), dict(vars(module)), dict(vars(type(module))), globals_of(type(module)))
         for module in model.modules()
     ]
 

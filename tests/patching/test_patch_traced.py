@@ -164,6 +164,13 @@ def test_int8_attention(monkeypatch):
     assert used == ["int8"] * 3 + [None] * 3
 
 
+def test_int8_attention_from_before_the_trace(traces):
+    patched, plain = pair()
+    ditfuse.patch(patched, attention_precision="int8")
+    assert 1e-4 < distance(run(patched), run(plain)) < 2e-2
+    assert traces and details(patched)["blocks.0"] == EVERYTHING.replace("attention", "int8 attention")
+
+
 def test_int8_attention_that_cannot_be_had_is_warned_of(monkeypatch):
     monkeypatch.setattr(Attention, "attend", lambda self, q, k, v: (q @ k.mT).softmax(-1) @ v)
     patched, _ = pair()

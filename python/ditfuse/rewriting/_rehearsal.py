@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from .. import ops
+from ._calls import attention_precision
 from ._sizes import Sizes
 from .nodes import example, is_foreign, operation, shape
 
@@ -23,11 +24,16 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[None]:
-    with torch.no_grad(), ops.use_backend("auto"), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+    """Whatever the caller has set up. Its attention may be int8, which no comparison would pass."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(attention_precision.reset, attention_precision.set(None))
+        for context in (torch.no_grad(), ops.use_backend("auto"), torch.autocast("cpu", enabled=False)):
+            stack.enter_context(context)
+        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            yield
+        stack.enter_context(torch.random.fork_rng([]))
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _generator(node: Node) -> torch.Generator:
