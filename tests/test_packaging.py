@@ -61,6 +61,9 @@ def test_installs_with_kernels(source, tmp_path, kind, monkeypatch):
     if kind != "sdist":  # One GPU build is enough, and the sdist is the one that could lack a source file.
         monkeypatch.setenv("DITFUSE_GPU", "none")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0+PTX")  # test_machine_code.py compiles for the others.
+    # Optimising takes minutes, and every other test runs on an optimised build.
+    (settings := tmp_path / "quick.cmake").write_text('set(CMAKE_CXX_FLAGS_RELEASE -O0 CACHE STRING "")')
+    monkeypatch.setenv("CMAKE_TOOLCHAIN_FILE", str(settings))
     run(sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", source)
     (requirement,) = (tmp_path / "dist").iterdir()
     _, report, _ = install_and_generate(requirement, tmp_path)

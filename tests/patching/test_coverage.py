@@ -16,8 +16,10 @@ TABLE = (Path(__file__).parents[2] / "docs" / "tracing.md").read_text().partitio
 MAIN = ["MiniMaxH3", "LTX2Video", "HunyuanVideo15", "CogVideoX", "Cosmos"]
 MAIN = [f"{name}Transformer3DModel" for name in MAIN]
 MAIN += [f"{name}Transformer2DModel" for name in ("QwenImage21", "Krea2", "Flux3", "SD3", "Chroma", "Sana")]
-# Its own code branches on the length, to pad it for FlexAttention.
-BRANCHING = {"Kandinsky6SRTransformer3DModel"}
+# Their own code depends on the length: to pad it for FlexAttention, and to loop over it.
+BRANCHING = {"Kandinsky6SRTransformer3DModel", "SanaWMTransformer3DModel"}
+# The first rounds q and k to bf16. In the second, a change of 1e-7 in the input moves the result by 1e-5.
+TOLERANCES = {"Kandinsky5Transformer3DModel": 1e-3, "SanaWMTransformer3DModel": 3e-4}
 
 
 def flat(results):
@@ -29,13 +31,13 @@ def flat(results):
 def test_each_model(name, traces):
     result = _coverage.coverage_of(name)
     assert row(name, result) in TABLE
-    assert result.error < {"Kandinsky5Transformer3DModel": 1e-3}.get(name, 2e-6)  # It rounds q and k to bf16.
+    assert result.error < TOLERANCES.get(name, 2e-6)
     assert name not in MAIN or (result.route == "whole" and {"modulate", "residual"} <= {*result.fused})
 
     model, inputs = _zoo.build(name)
     expected, count = flat(model(**inputs(1))), len(traces)
     ditfuse.patch(model)
-    assert distance(flat(model(**inputs(1))), expected) < max(2e-6, 5 * result.error)
+    assert distance(flat(model(**inputs(1))), expected) < TOLERANCES.get(name, 2e-6)
     assert len(traces) == count or name in BRANCHING
     ditfuse.unpatch(model)
     assert torch.equal(flat(model(**inputs(1))), expected)

@@ -197,7 +197,7 @@ def _nucleus(s: Sample) -> Arguments:
 
 def _z_image(s: Sample) -> Arguments:
     # It pads each to a multiple of 32 tokens, which must not hide the difference between two lengths.
-    captions = [s(4 * s.length, TEXT_WIDTH), s(s.length, TEXT_WIDTH)]
+    captions = [s(6 * s.length, TEXT_WIDTH), s(s.length, TEXT_WIDTH)]
     return {"x": list(s.video(frames=1)), "t": s.times(1), "cap_feats": captions}
 
 
