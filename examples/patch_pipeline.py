@@ -16,8 +16,9 @@ def generate() -> torch.Tensor:
 
 
 before = generate()
-print(ditfuse.patch(pipe))
+ditfuse.patch(pipe)
 after = generate()
+print(ditfuse.patch(pipe))  # A second call changes nothing, and reports what the run has found.
 print(f"Largest change in a pixel, of 255: {255 * (after - before).abs().max():.3f}")
 torch.testing.assert_close(after, before, rtol=0, atol=1 / 255)
 
