@@ -144,15 +144,17 @@ def _running(cast: Cast, run: Run, precision: str | None, **settings: Any) -> It
     before = thread.capturing, thread.cast, thread.run
     thread.capturing, thread.cast, thread.run = True, cast, run
     switches = _Switches.now()
-    token = _calls.attention_precision.set(precision)
     try:
-        with torch._dynamo.config.patch(_SETTINGS | settings), _SHAPE_CONFIG.patch(_SHAPE_SETTINGS):
+        with (
+            _calls.attention_precision(precision),
+            torch._dynamo.config.patch(_SETTINGS | settings),
+            _SHAPE_CONFIG.patch(_SHAPE_SETTINGS),
+        ):
             yield
     except BaseException:
         switches.restore()
         raise
     finally:
-        _calls.attention_precision.reset(token)
         thread.capturing, thread.cast, thread.run = before
         cast.synchronise()
 

@@ -4,8 +4,9 @@ Each takes a dictionary of named arguments, which later steps can add to. Its `d
 into `out` if there is one, and may take the place of the argument that `spare` names.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypedDict
 
@@ -17,7 +18,16 @@ from .. import ops
 Call = dict[str, Any]
 
 # Of self-attention, for the graphs that run in this thread.
-attention_precision: ContextVar[str | None] = ContextVar("ditfuse_attention_precision", default=None)
+_precision: ContextVar[str | None] = ContextVar("ditfuse_attention_precision", default=None)
+
+
+@contextlib.contextmanager
+def attention_precision(precision: str | None) -> Iterator[None]:
+    token = _precision.set(precision)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
 
 
 def _no_narrower(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -110,7 +120,7 @@ def attention(call: Call) -> Tensor:
         bias = bias.reshape(-1, k.shape[1])
         bias = torch.zeros_like(bias, dtype=dtype).masked_fill_(~bias, -math.inf) if bias.dtype == torch.bool else bias
     options = {"scale": call["scale"], "causal": call["causal"], "key_bias": bias}
-    precision = attention_precision.get() if call["own"] else None
+    precision = _precision.get() if call["own"] else None
     out = q if "spare" in call and q.is_contiguous() else None
     y = ops.attention(q, k, v, **options, precision=precision, out=out, spare=True)
     return _delivered(y.transpose(1, 2), call)

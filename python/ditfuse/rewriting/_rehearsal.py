@@ -24,14 +24,16 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[None]:
-    """Whatever the caller has set up. Its attention may be int8, which no comparison would pass."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(attention_precision.reset, attention_precision.set(None))
-        for context in (torch.no_grad(), ops.use_backend("auto"), torch.autocast("cpu", enabled=False)):
-            stack.enter_context(context)
-        stack.enter_context(warnings.catch_warnings())
+    """Sets aside what the caller has set up, such as int8 attention, which no comparison would pass."""
+    with (
+        attention_precision(None),
+        torch.no_grad(),
+        ops.use_backend("auto"),
+        torch.autocast("cpu", enabled=False),
+        warnings.catch_warnings(),
+        torch.random.fork_rng([]),
+    ):
         warnings.simplefilter("ignore")
-        stack.enter_context(torch.random.fork_rng([]))
         torch.default_generator.manual_seed(0)
         yield
 
