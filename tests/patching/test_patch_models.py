@@ -15,10 +15,12 @@ from torch import nn
 import ditfuse
 from support.checkpoints import randomized
 
+# What torch's tracer adds to the Python module of a block that it traces in parts.
+TRACERS = ("__builtins_dict_", "__compiled_fn_", "__import_", "__resume_at_")
+
 
 def globals_of(kind):
-    """Without what torch's tracer keeps there for a block that it traces in parts."""
-    return {name: value for name, value in vars(sys.modules[kind.__module__]).items() if not name.startswith("__")}
+    return {name: value for name, value in vars(sys.modules[kind.__module__]).items() if not name.startswith(TRACERS)}
 
 
 def attributes(model):
