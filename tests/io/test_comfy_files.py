@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 import ditfuse
 from ditfuse import InputError, ops
-from ditfuse.io.state_dict import Delta
 from ditfuse.io.tensors import read_headers
+from ditfuse.io.weight import Delta
 from ditfuse.runtime import quant
 from support import released
 from support.backends import unavailable

@@ -11,8 +11,8 @@ import torch
 import ditfuse
 from ditfuse import DitfuseWarning, InputError
 from ditfuse.io import state_dict
-from ditfuse.io.state_dict import Delta
 from ditfuse.io.stored import Stored
+from ditfuse.io.weight import Delta
 from ditfuse.options import EngineOptions, parse_options
 from ditfuse.pipelines import open_pipeline
 from ditfuse.runtime import device as devices

@@ -52,7 +52,7 @@ ENGINE_GROUPS = (ApproximateOptions, ModelOptions, FileOptions, MemoryOptions, P
 class SourceOptions:
     """Model"""
 
-    model_path: str = option(nonblank, "a pipeline folder, a Hub id, or demo")
+    model_path: str | None = option(nonblank, "a pipeline folder, a Hub id, or demo (default: --transformer-path's)")
     config: Path | None = option(_path, "a JSON or YAML file of these options; flags override it")
 
 
@@ -128,7 +128,7 @@ _NO_MODEL = "--model-path is required: a pipeline folder, a Hub id, or demo"
 
 
 class Job(NamedTuple):
-    model_path: str
+    model_path: str | None
     prompts: list[str]
     latents_path: Path | None
     engine: EngineOptions
@@ -137,7 +137,7 @@ class Job(NamedTuple):
 
 
 class Service(NamedTuple):
-    model_path: str
+    model_path: str | None
     engine: EngineOptions
     options: ServeOptions
 
@@ -217,7 +217,7 @@ def read_job(flags: dict[str, Any]) -> Job:
     source = parse_options(InputOptions(), chosen[InputOptions])
     output = parse_options(OutputOptions(), chosen[OutputOptions])
     parse_options(SamplingOptions(), chosen[SamplingOptions])  # Bad numbers are refused before torch is imported.
-    if source.model_path is None:
+    if source.model_path is None and not given.get("transformer_path"):
         raise InputError(_NO_MODEL)
     sources = 3 - [source.prompt, source.prompt_file_path, source.latents_path].count(None)
     if sources > 1 or not (sources or given.keys() & _ALSO_GIVE_PROMPTS):
@@ -242,7 +242,8 @@ def read_service(flags: dict[str, Any]) -> Service:
             raise InputError(f"{label(name)} is not supported: everything is served on --port")
         refuse(name, given[name], _SERVE_KNOWN)
     chosen = {kind: {name: given[name] for name in option_names(kind) if name in given} for kind in _SERVE_GROUPS}
-    if (model_path := parse_options(SourceOptions(), chosen[SourceOptions]).model_path) is None:
+    model_path = parse_options(SourceOptions(), chosen[SourceOptions]).model_path
+    if model_path is None and not given.get("transformer_path"):
         raise InputError(_NO_MODEL)
     engine = parse_options(EngineOptions(), chosen[EngineOptions])
     options = parse_options(ServeOptions(), chosen[ServeOptions])

@@ -68,7 +68,7 @@ def generate(job: Job) -> None:
         size = f"{options.width} x {options.height} x {options.num_frames}"
         say(f"{pipeline.model_id}, {size}, {engine.dit_precision} on {pipeline.device}; {_listed(timings)}")
         records = []
-        with Progress(talks) as progress, _rescuing_latents(job, folder, options.fps, first):
+        with Progress(talks) as progress, _rescuing_latents(job, pipeline, folder, options.fps, first):
             chunks = pipeline.run(request, on_progress=progress.on_progress)
             for output, path in _saved(chunks, files, keeps_part=pipeline.family.is_causal):
                 if path:
@@ -194,7 +194,7 @@ def _endings_as_interrupts() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _rescuing_latents(job: Job, folder: Path, fps: int, writes: bool) -> Iterator[None]:
+def _rescuing_latents(job: Job, pipeline: Pipeline, folder: Path, fps: int, writes: bool) -> Iterator[None]:
     try:
         yield
     except DecodingError as error:
@@ -208,7 +208,8 @@ def _rescuing_latents(job: Job, folder: Path, fps: int, writes: bool) -> Iterato
                 error.latents,
                 settings=error.settings,
             ).save(path)
-        parts = {"--model-path": job.model_path, "--vae-path": job.engine.vae_path, "--latents-path": path}
+        source = pipeline.family.checkpoint.source
+        parts = {"--model-path": source, "--vae-path": job.engine.vae_path, "--latents-path": path}
         words = [str(word) for pair in parts.items() if pair[1] for word in pair]
         command = shlex.join(["ditfuse", "generate", *words, "--vae-tiling", "--device", "cpu"])
         raise RunError(f"{error.reason}. The latents are saved; decode them with:\n  {command}") from None

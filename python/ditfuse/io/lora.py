@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from . import key_map
-from .state_dict import Delta, Weight
 from .stored import Stored
 from .tensors import read_headers, read_metadata
 from .text import read_mapping
+from .weight import Delta, Weight
 
 _PREFIX = re.compile(r"^((base_model|model|diffusion_model|transformer(_2)?|unet)\.)*(lora_(unet|transformer)_+)?")
 _ROLES = {

@@ -39,11 +39,14 @@ class FileOptions:
     transformer_path: str | None = option(nonblank, "a .safetensors, .gguf or .pt file, or a folder")
     transformer_2_path: str | None = option(nonblank, "the same, for the low-noise expert")
     vae_path: str | None = option(nonblank, "the same, for the VAE")
+    text_encoder_path: str | None = option(nonblank, "the same, for the text encoder (FLUX.1: CLIP)")
+    text_encoder_2_path: str | None = option(nonblank, "the same, for FLUX.1's T5")
+    image_encoder_path: str | None = option(nonblank, "the same, for Wan2.1's CLIP vision encoder")
     tokenizer_path: str | None = option(nonblank, "Ming: a folder or Hub id, if the model's folder has no tokenizer")
     lora_path: tuple[str, ...] | None = option(several(nonblank), "LoRA files, here or on the Hub (owner/name/file)")
     lora_scale: tuple[float, ...] | None = option(several(number(-100, 100)), "default 1; one for all, or for each")
     lora_target: tuple[str, ...] | None = option(several(nonblank), "all (default), transformer or transformer_2")
-    lora_alpha: tuple[float, ...] | None = option(several(number(0, 1e6)), "for layers whose file has no alpha")
+    lora_alpha: tuple[float, ...] | None = option(several(number(0, 1e6)), "in place of the alpha in a file's metadata")
 
 
 @dataclass(frozen=True)

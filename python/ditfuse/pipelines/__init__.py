@@ -21,6 +21,7 @@ from ..runtime.runner import Runner
 FAMILIES = {
     "WanPipeline": ("wan", "Wan"),
     "WanImageToVideoPipeline": ("wan", "Wan"),
+    "WanDMDPipeline": ("wan", "Wan"),
     "QwenImagePipeline": ("qwen_image", "QwenImage"),
     "ZImagePipeline": ("z_image", "ZImage"),
     "FluxPipeline": ("flux", "Flux"),
@@ -28,6 +29,7 @@ FAMILIES = {
     "Flux2KleinPipeline": ("flux", "Flux2"),
     "MOVA": ("mova", "Mova"),
     "LongLive": ("longlive", "LongLive"),
+    "LongLive2Pipeline": ("longlive", "LongLive"),
     "Ming": ("ming", "Ming"),
 }
 
@@ -43,10 +45,9 @@ def load(model_path: str | os.PathLike[str], **options: Any) -> Pipeline:
     return pipeline
 
 
-def open_pipeline(model_path: str | os.PathLike[str], engine: EngineOptions) -> Pipeline:
+def open_pipeline(model_path: str | os.PathLike[str] | None, engine: EngineOptions) -> Pipeline:
     """A pipeline that has read its configs, and so can check requests, but has not touched its weights."""
-    parse_value("model_path", nonblank, model_path)
-    return Pipeline(functools.partial(_open_runner, os.fspath(model_path), engine))
+    return Pipeline(functools.partial(_open_runner, parse_value("model_path", nonblank, model_path), engine))
 
 
 def _open_runner(model_path: str, engine: EngineOptions) -> Runner:

@@ -13,9 +13,9 @@ from ..options import EngineOptions, SamplingOptions
 from ..runtime.family import Stage
 from ..runtime.request import Request
 from ..runtime.weights import WeightStore
-from . import encoders
-from .encoders import Tokens
+from . import encoders, tokenizing
 from .image import ImageFamily, image_defaults
+from .tokenizing import Tokens
 
 FLUX1 = {"FLUX.1-dev": image_defaults(50, 3.5), "FLUX.1-schnell": image_defaults(4, 0.0)}
 KLEIN = {"FLUX.2-klein": image_defaults(4, 1.0), "FLUX.2-klein-base": image_defaults(50, 4.0)}
@@ -34,8 +34,8 @@ class Flux(ImageFamily):
         self.vae = self.add("vae", "vae", encoders.image_vae)
         self.clip = self.add("text_encoder", "text_encoder", encoders.clip_text_encoder)
         self.t5 = self.add("text_encoder_2", "text_encoder", encoders.t5_encoder)
-        self.clip_tokenizer = encoders.load_tokenizer(checkpoint)
-        self.t5_tokenizer = encoders.load_tokenizer(checkpoint, "tokenizer_2")
+        self.clip_tokenizer = tokenizing.load_tokenizer(checkpoint)
+        self.t5_tokenizer = tokenizing.load_tokenizer(checkpoint, "tokenizer_2")
         config = self.dit.model.config
         self.require_fit(
             text=(config.joint_attention_dim, self.t5.model.config.d_model),
@@ -56,8 +56,8 @@ class Flux(ImageFamily):
     def tokenize(self, prompt: str) -> tuple[Tokens, Tokens]:
         # CLIP gives only a summary, and prompts pass its 77 tokens all the time, so that gets no note.
         clip_len = self.clip.model.config.max_position_embeddings
-        short = encoders.tokenize(self.clip_tokenizer, prompt, clip_len, None, padding="max_length")
-        return short, encoders.tokenize(self.t5_tokenizer, prompt, TEXT_LEN, "FLUX.1", padding="max_length")
+        short = tokenizing.tokenize(self.clip_tokenizer, prompt, clip_len, None, padding="max_length")
+        return short, tokenizing.tokenize(self.t5_tokenizer, prompt, TEXT_LEN, "FLUX.1", padding="max_length")
 
     def encode(self, weights: WeightStore, tokens: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tensor, Tensor]]:
         clip, t5 = weights.use(self.clip, self.t5)
@@ -81,7 +81,7 @@ class Flux2(ImageFamily):
         self.dit = self.add("transformer", "dit", lambda config: Flux2DiT(Flux2Config.read(config)))
         self.vae = self.add("vae", "vae", encoders.image_vae)
         self.text_encoder = self.add("text_encoder", "text_encoder", encoders.language_model(self._layers[-1]))
-        self.tokenizer = encoders.load_tokenizer(checkpoint, chats=True)
+        self.tokenizer = tokenizing.load_tokenizer(checkpoint, chats=True, pads="right" if self._is_klein else "left")
         config = self.dit.model.config
         self.require_fit(text=(config.joint_attention_dim, 3 * self.text_encoder.model.config.hidden_size))
         self.set_sizes(1, config.in_channels)
@@ -101,13 +101,13 @@ class Flux2(ImageFamily):
 
     def tokenize(self, prompt: str) -> Tokens:
         if self._is_klein:
-            text = encoders.chat(self.tokenizer, prompt, thinking=False)
+            text = tokenizing.chat(self.tokenizer, prompt, thinking=False)
         else:
             turns = {"system": SYSTEM_MESSAGE, "user": prompt.replace("[IMG]", "")}
             messages = [{"role": role, "content": [{"type": "text", "text": said}]} for role, said in turns.items()]
             text = self.tokenizer.apply_chat_template(messages, tokenize=False)
         options = {"padding": "max_length", "add_special_tokens": self._is_klein}
-        return encoders.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id, **options)
+        return tokenizing.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id, **options)
 
     def encode(self, weights: WeightStore, tokens: Sequence[Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)

@@ -13,7 +13,7 @@ from ..options import EngineOptions, SamplingOptions
 from ..runtime.family import cfg
 from ..runtime.request import Request
 from ..runtime.weights import WeightStore
-from . import encoders
+from . import encoders, tokenizing
 from .image import ImageFamily, image_defaults
 
 DEFAULTS = {"Qwen-Image": image_defaults(50, 4.0, " ")}
@@ -33,7 +33,7 @@ class QwenImage(ImageFamily):
         self.dit = self.add("transformer", "dit", lambda config: QwenImageDiT(QwenImageConfig.read(config)))
         self.vae = self.add("vae", "vae", encoders.wan_vae)
         self.text_encoder = self.add("text_encoder", "text_encoder", encoders.language_model())
-        self.tokenizer = encoders.load_tokenizer(checkpoint)
+        self.tokenizer = tokenizing.load_tokenizer(checkpoint)
         config = self.dit.model.config
         self.require_fit(text=(config.joint_attention_dim, self.text_encoder.model.config.hidden_size))
         self.set_sizes(2, config.in_channels)
@@ -42,10 +42,10 @@ class QwenImage(ImageFamily):
     def resolve(self, request: Request, given: Collection[str]) -> Request:
         return self.with_synonym(request, given, "true_cfg_scale")
 
-    def tokenize(self, prompt: str) -> encoders.Tokens:
-        return encoders.tokenize(self.tokenizer, TEMPLATE.format(prompt), PREAMBLE_TOKENS + TEXT_LEN, self.model_id)
+    def tokenize(self, prompt: str) -> tokenizing.Tokens:
+        return tokenizing.tokenize(self.tokenizer, TEMPLATE.format(prompt), PREAMBLE_TOKENS + TEXT_LEN, self.model_id)
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[tokenizing.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
         for text in tokens:
             yield encoders.hidden_states(model, text.inputs(self.device))[:, PREAMBLE_TOKENS:].to(self.dit.dtype)

@@ -25,7 +25,7 @@ from ..runtime.family import Family, Latents, Stage
 from ..runtime.request import Request
 from ..runtime.schedulers import DMDScheduler
 from ..runtime.weights import WeightStore
-from . import encoders
+from . import encoders, tokenizing
 
 # The defaults that Wan's authors publish with the models.
 NEGATIVE_PROMPT = (
@@ -91,7 +91,7 @@ class WanLineage(Family):
         """Once there is a `dit`."""
         self.vae = self.add(vae_folder, "vae", encoders.wan_vae, self.checkpoint.part(vae_folder, self.engine.vae_path))
         self.text_encoder = self.add("text_encoder", "text_encoder", encoders.t5_encoder)
-        self.tokenizer = encoders.load_tokenizer(self.checkpoint)
+        self.tokenizer = tokenizing.load_tokenizer(self.checkpoint)
         dit = self.dit.model.config
         vae = self.vae.model
         # With an image, a mask and the image's latents go in beside the noisy ones.
@@ -118,15 +118,15 @@ class WanLineage(Family):
             raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
         return request
 
-    def tokenize(self, prompt: str) -> encoders.Tokens:
+    def tokenize(self, prompt: str) -> tokenizing.Tokens:
         """The encoder masks padding out, so none is given to it."""
         text = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
-        tokens = encoders.tokenize(self.tokenizer, text, TEXT_LEN, "Wan")
+        tokens = tokenizing.tokenize(self.tokenizer, text, TEXT_LEN, "Wan")
         if self.model_id == "demo" and self.tokenizer.unk_token_id in tokens.ids:
             note(f"the demo is an install check, and knows only these words: {DEMO_WORDS}")
         return tokens
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[tokenizing.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
         for text in tokens:
             yield model(**text.inputs(self.device)).last_hidden_state.to(self.dit.dtype)

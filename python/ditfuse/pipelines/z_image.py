@@ -10,7 +10,7 @@ from ..io.checkpoint import Checkpoint
 from ..models.z_image import TEXT_LEN, ZImageConfig, ZImageDiT
 from ..options import EngineOptions, SamplingOptions
 from ..runtime.weights import WeightStore
-from . import encoders
+from . import encoders, tokenizing
 from .image import ImageFamily, image_defaults
 
 DEFAULTS = {"Z-Image-Turbo": image_defaults(9, 0.0), "Z-Image": image_defaults(50, 5.0, cfg_normalization=1.0)}
@@ -34,7 +34,7 @@ class ZImage(ImageFamily):
         self.dit = self.add("transformer", "dit", build_dit)
         self.vae = self.add("vae", "vae", encoders.image_vae)
         self.text_encoder = self.add("text_encoder", "text_encoder", encoders.language_model(last_layer=-2))
-        self.tokenizer = encoders.load_tokenizer(checkpoint, chats=True)
+        self.tokenizer = tokenizing.load_tokenizer(checkpoint, chats=True)
         config = self.dit.model.config
         self.require_fit(text=(config.cap_feat_dim, self.text_encoder.model.config.hidden_size))
         self.set_sizes(2, 4 * config.in_channels)
@@ -44,12 +44,12 @@ class ZImage(ImageFamily):
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale > 0
 
-    def tokenize(self, prompt: str) -> encoders.Tokens:
+    def tokenize(self, prompt: str) -> tokenizing.Tokens:
         """The reference drops its padding's rows, and a causal encoder's others do not depend on them."""
-        text = encoders.chat(self.tokenizer, prompt, thinking=True)
-        return encoders.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id)
+        text = tokenizing.chat(self.tokenizer, prompt, thinking=True)
+        return tokenizing.tokenize(self.tokenizer, text, TEXT_LEN, self.model_id)
 
-    def encode(self, weights: WeightStore, tokens: Sequence[encoders.Tokens]) -> Iterator[Tensor]:
+    def encode(self, weights: WeightStore, tokens: Sequence[tokenizing.Tokens]) -> Iterator[Tensor]:
         (model,) = weights.use(self.text_encoder)
         for text in tokens:
             yield encoders.hidden_states(model, text.inputs(self.device)).to(self.dit.dtype)

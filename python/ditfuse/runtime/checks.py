@@ -37,6 +37,10 @@ def check_engine(family: Family) -> parallel.Degrees:
     for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant"):
         if getattr(engine, name) != getattr(EngineOptions, name) and name not in family.own_engine_options:
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
+    for part in ("text_encoder", "text_encoder_2", "image_encoder"):
+        name = f"{part}_path"
+        if getattr(engine, name) and part not in [spec.name for spec in family.components]:
+            raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no {part} folder")
     if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in family.components), 1):
         raise InputError(f"--text-encoder-precisions has more entries than {model} has text encoders")
     if engine.text_encoder_quantization not in (None, "off") and not family.quantizes_text_encoder:

@@ -14,8 +14,9 @@ from torch import nn
 from ..errors import InputError, first_line
 from ..io import key_map
 from ..io.checkpoint import Part
-from ..io.state_dict import Delta, StateDict, Weight
+from ..io.state_dict import StateDict
 from ..io.tensors import read_headers
+from ..io.weight import Delta, Weight
 from ..models.context import DiT
 from ..models.layers import Linear
 from . import quant

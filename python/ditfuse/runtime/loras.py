@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..errors import InputError, listed, note
 from ..io.checkpoint import single_file
 from ..io.lora import LoraFile, places_of
-from ..io.state_dict import Delta
+from ..io.weight import Delta
 from ..options import FileOptions
 from .component import Component, Deltas
 

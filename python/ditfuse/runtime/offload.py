@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..io.state_dict import Weight
 from ..io.stored import read_together
+from ..io.weight import Weight
 
 # What a GPU's allocator gives. A weight's alignment can change a product's bits, so it is the same in every placement.
 ALIGNMENT = 512

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..io.state_dict import Weight
 from ..io.stored import Stored, read_together
+from ..io.weight import Weight
 from ..models.layers import Linear, Operand
 from ..ops._fp8 import SMALLEST_SCALE, row_slices
 from ..ops._int8 import GROUPS, group_for, rotate

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...io.state_dict import Weight
+from ...io.weight import Weight
 from ..offload import WeightGroup, buffer_of
 
 
