@@ -194,6 +194,8 @@ def load_diffusers(folder, with_image=False):
     name = json.loads((folder / "model_index.json").read_text())["_class_name"]
     pipeline = getattr(diffusers, "WanImageToVideoPipeline" if with_image else name).from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
+    if name == "Flux2Pipeline":
+        pipeline.tokenizer.padding_side = "left"  # The authors' side. diffusers takes whichever transformers gives it.
     return pipeline
 
 

@@ -1,11 +1,12 @@
 """Small results of every family, recorded from ditfuse's own code. They are not the authors' or diffusers' results.
 
 They were made while ditfuse equalled diffusers and passed the authors' cases, so a clone that lacks those cases still
-notices a changed formula. `python -m support.recorded`, in tests/, records them anew: only do that when a result has
-been corrected on purpose, and the tests marked `reference` pass.
+notices a changed formula. `python -m support.recorded CASE...`, in tests/, records those cases anew: only do that when
+a result has been corrected on purpose, and the tests marked `reference` pass.
 """
 
 import math
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -78,6 +79,9 @@ def results(case, folder):
 
 
 if __name__ == "__main__":
+    # Copies, since the file that they are mapped from is about to be written over.
+    tensors = {key: tensor.clone() for key, tensor in load_file(FILE).items()}
     with tempfile.TemporaryDirectory() as root:
-        everything = {case: results(case, Path(root)) for case in CASES}
-    save_file({f"{case}/{part}": t.contiguous() for case in CASES for part, t in everything[case].items()}, FILE)
+        for case in sys.argv[1:] or CASES:
+            tensors |= {f"{case}/{part}": tensor.contiguous() for part, tensor in results(case, Path(root)).items()}
+    save_file(tensors, FILE)
