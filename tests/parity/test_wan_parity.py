@@ -12,7 +12,8 @@ from ditfuse import ops
 from ditfuse.models.context import Context
 from ditfuse.models.vae import wan as wan_decoder
 from ditfuse.ops._attention import ATTENTION
-from ditfuse.pipelines.wan import NEGATIVE_PROMPT, padded_text
+from ditfuse.pipelines.wan import padded_text
+from ditfuse.pipelines.wan_defaults import NEGATIVE_PROMPT
 from support import families
 from support.checkpoints import SMALL, TINY_DIT, WAN_1_3B, save_wan
 from support.inside import dit_of

@@ -32,6 +32,7 @@ class WanConfig:
     text_dim: int = 4096
     freq_dim: int = 256
     image_dim: int | None = None
+    pos_embed_seq_len: int | None = None  # FLF2V's, for CLIP's views of the first frame and the last
     patch_size: tuple[int, int, int] = (1, 2, 2)
     cross_attn_norm: bool = True
     eps: float = 1e-6
@@ -51,7 +52,7 @@ class WanConfig:
                 "out_channels": values["out_dim"],
                 **values,
             }
-        return read_config(WanConfig, values, pos_embed_seq_len=None)
+        return read_config(WanConfig, values)
 
 
 class WanCond(NamedTuple):
@@ -192,6 +193,7 @@ _NAMES = {
     "time_projection": ("condition_embedder.time_proj", "time_projection.1"),
     "text_embedding.up": ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
     "text_embedding.down": ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
+    "image_positions": ("condition_embedder.image_embedder.pos_embed", "img_emb.emb_pos"),
     "image_embedding.0": ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
     "image_embedding.1.up": ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
     "image_embedding.1.down": ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
@@ -203,7 +205,7 @@ class WanDiT(DiT):
     load_spec = LoadSpec(
         key_maps(_NAMES),
         unused=r"\.norm_added_q\.",  # diffusers' image-to-video conversion added this, and nothing ever read it.
-        fp32="patch_embedding|time_|modulation|cross_norm|image_embedding",  # Small, and every token depends on them.
+        fp32="patch_embedding|time_|modulation|cross_norm|image_",  # Small, and every token depends on them.
     )
 
     def __init__(self, config: WanConfig) -> None:
@@ -218,6 +220,8 @@ class WanDiT(DiT):
         if clip := config.image_dim:
             mlp = Mlp(clip, clip, width, nn.functional.gelu)
             self.image_embedding = nn.Sequential(nn.LayerNorm(clip), mlp, nn.LayerNorm(width))
+            if config.pos_embed_seq_len:
+                self.image_positions = nn.Parameter(torch.zeros(1, config.pos_embed_seq_len, clip))
         self.blocks = nn.ModuleList(WanBlock(config, layer) for layer in range(config.num_layers))
         self.head_modulation = nn.Parameter(torch.zeros(1, 2, width))
         self.proj_out = Linear(width, (config.out_channels or config.in_channels) * math.prod(config.patch_size))
@@ -259,7 +263,10 @@ class WanDiT(DiT):
         return layout
 
     def embed_cond(self, cond: WanCond) -> WanCond:
-        image = None if cond.image is None else self.image_embedding(cond.image.float()).to(cond.text.dtype)
+        image = cond.image
+        if image is not None:
+            image = image.float() + self.image_positions if self.config.pos_embed_seq_len else image.float()
+            image = self.image_embedding(image).to(cond.text.dtype)
         return cond._replace(text=self.text_embedding(cond.text), image=image)
 
     def embed_patches(self, latents: Tensor, layout: WanLayout) -> Tensor:
@@ -297,10 +304,12 @@ class WanDiT(DiT):
             "text_dim": stored.shape("text_embedding.up.weight")[1],
             "freq_dim": stored.shape("time_embedding.up.weight")[1],
             "image_dim": stored.shape(clip)[0] if stored.has(clip) else None,
+            "pos_embed_seq_len": stored.shape("image_positions")[-2] if stored.has("image_positions") else None,
         }
         return WanDiT(dataclasses.replace(self.config, **sizes))
 
     def activation_values(self, tokens: int, branches: int, steps: int) -> int:
         config = self.config
-        keys_values = 2 * (config.num_layers + 1) * (TEXT_LEN + CLIP_LEN * bool(config.image_dim)) * self.width
+        image_len = config.pos_embed_seq_len or CLIP_LEN * bool(config.image_dim)
+        keys_values = 2 * (config.num_layers + 1) * (TEXT_LEN + image_len) * self.width
         return tokens * max(6 * self.width, 4 * self.width + config.ffn_dim) + branches * keys_values

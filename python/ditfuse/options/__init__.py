@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..errors import InputError, suggestion
 from . import parsers
 from .parsers import Parser, boolean, byte_count, choice, nonblank, number, several, text
+from .sigmas import sigmas
 from .unsupported import UNSUPPORTED
 
 MAX_SIDE = 8192
@@ -100,6 +101,7 @@ class ModelOptions:
     quantization_ignored_layers: tuple[str, ...] | None = option(
         several(nonblank), "parts of the names of layers that are never multiplied in 8 bits"
     )
+    max_sequence_length: int | None = option(number(1, 512, whole=True), "FLUX.1: T5's tokens, padding included (512)")
     kernel_backend: str | None = option(choice(*_KERNELS), "auto (default), cuda, hip, triton, cpu or torch")
     attention_backend: str | None = option(
         choice(*_KERNELS, *_ATTENTION_ONLY, **_SGLANG_ATTENTION),
@@ -150,6 +152,8 @@ class CommonOptions:
     flow_shift: float | None = option(number(0.01, 100), "overrides the shift in the checkpoint's scheduler")
     seed: int = option(number(0, MAX_SEED, whole=True), "default 42; further outputs of a prompt count up from it", 42)
     num_outputs_per_prompt: int = option(number(1, 1000, whole=True), "default 1", 1)
+    scheduler: str | None = option(choice("euler", "unipc", "lcm", uni_pc="unipc"), "euler, unipc or lcm")
+    sigmas: tuple[float, ...] | None = option(sigmas, "each step's noise level before the shift, as in 1,0.75,0.5")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +161,7 @@ class FamilyOptions:
     """Sampling, for some models"""
 
     image_path: Any = option(several(parsers.image), "the first frame: a file or an http(s) URL")
+    last_image_path: Any = option(parsers.image, "Wan FLF2V and Wan2.2 I2V: the last frame")
     guidance_scale_2: float | None = option(number(0, 100), "Wan2.2: for the low-noise expert")
     boundary_ratio: float | None = option(number(0, 1), "Wan2.2: that expert takes over below this noise level")
     dmd_denoising_steps: tuple[float, ...] | None = option(

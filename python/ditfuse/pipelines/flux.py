@@ -28,6 +28,8 @@ SYSTEM_MESSAGE = (
 
 
 class Flux(ImageFamily):
+    own_engine_options = ("max_sequence_length",)
+
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)
         self.dit = self.add("transformer", "dit", lambda config: FluxDiT(FluxConfig.read(config)))
@@ -43,6 +45,10 @@ class Flux(ImageFamily):
         )
         self.set_sizes(2, config.in_channels)
         self.choose_model(FLUX1, "FLUX.1-dev" if config.guidance_embeds else "FLUX.1-schnell")
+        is_dev = self.model_id == "FLUX.1-dev"
+        has_config = (checkpoint.folder / "transformer/config.json").is_file()
+        if has_config and is_dev != bool(checkpoint.config("transformer").get("guidance_embeds")):
+            self.use_authors_shift(None if is_dev else 1.0)
         self.own_options = ("true_cfg_scale", "embedded_cfg_scale") if config.guidance_embeds else ("true_cfg_scale",)
 
     def resolve(self, request: Request, given: Collection[str]) -> Request:
@@ -57,7 +63,8 @@ class Flux(ImageFamily):
         # CLIP gives only a summary, and prompts pass its 77 tokens all the time, so that gets no note.
         clip_len = self.clip.model.config.max_position_embeddings
         short = tokenizing.tokenize(self.clip_tokenizer, prompt, clip_len, None, padding="max_length")
-        return short, tokenizing.tokenize(self.t5_tokenizer, prompt, TEXT_LEN, "FLUX.1", padding="max_length")
+        t5_len = self.engine.max_sequence_length or TEXT_LEN
+        return short, tokenizing.tokenize(self.t5_tokenizer, prompt, t5_len, "FLUX.1", padding="max_length")
 
     def encode(self, weights: WeightStore, tokens: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tensor, Tensor]]:
         clip, t5 = weights.use(self.clip, self.t5)

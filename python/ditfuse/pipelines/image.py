@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError, note
 from ..options import SamplingOptions, label
 from ..runtime.family import Family
 from ..runtime.request import Request
-from ..runtime.schedulers import make_scheduler, shift_for_size
+from ..runtime.schedulers import even_sigmas, make_scheduler, shift_for_size
 
 
 def image_defaults(steps: int, guidance: float, negative: str = "", **more: Any) -> SamplingOptions:
@@ -35,9 +37,11 @@ class ImageFamily(Family):
     def shift(self, options: SamplingOptions) -> float:
         return shift_for_size(self.scheduler_config, self.token_count(options))
 
+    def sigmas(self, options: SamplingOptions) -> np.ndarray:
+        return even_sigmas(options.num_inference_steps)
+
     def scheduler(self, options: SamplingOptions) -> Any:
-        steps = options.num_inference_steps
-        return make_scheduler(self.scheduler_config, steps, options.flow_shift, self.shift(options))
+        return make_scheduler(self.scheduler_config, options, self.shift(options), self.sigmas(options))
 
     def with_synonym(self, request: Request, given: Collection[str], synonym: str) -> Request:
         """Where another option is this model's guidance_scale."""

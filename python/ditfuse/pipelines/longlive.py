@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,8 +20,10 @@ from ..models.kv_cache import CausalBlock, KVCache, QuantizedKVCache, Window
 from ..options import MAX_FRAMES, EngineOptions, LongLiveOptions, SamplingOptions, option_names
 from ..runtime.family import Encode, Sampled, Sampler, Step
 from ..runtime.request import Request
+from ..runtime.schedulers import make_scheduler, with_solver
 from . import shots
-from .wan import CHINESE_NEGATIVE_PROMPT, Cond, WanLineage, build_dit, padded_text
+from .wan import Cond, WanLineage, build_dit, padded_text
+from .wan_defaults import CHINESE_NEGATIVE_PROMPT
 
 _RELEASED: dict[str, Any] = {
     "num_frame_per_block": 8,
@@ -53,7 +54,7 @@ class LongLive(WanLineage):
             raise InputError(f"LongLive is built on Wan2.2 TI2V-5B, and {checkpoint.source} is another model")
         if engine.kv_cache_quant != "off" and self.dit.model.config.attention_head_dim % nvfp4.GROUP:
             raise InputError(f"--kv-cache-quant needs a head size that is a multiple of {nvfp4.GROUP}")
-        if engine.transformer_path is None:
+        if engine.transformer_path is None and checkpoint.index["_class_name"] != "LongLive2Pipeline":
             note("LongLive's own weights are usually given as --transformer-path")
 
     def check_loras(self, files: Collection[Path]) -> None:
@@ -109,12 +110,10 @@ class LongLive(WanLineage):
         return config.num_layers * layer * 9 // 16 + 3 * layer * self.dit.dtype.itemsize
 
     def scheduler(self, options: SamplingOptions) -> Any:
-        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": options.flow_shift}
-        scheduler = diffusers.UniPCMultistepScheduler(**flow)
         steps = options.num_inference_steps
-        scheduler.set_timesteps(sigmas=0.999 * (1 - np.arange(steps) / steps), device="cpu")
-        scheduler.set_begin_index(0)
-        return scheduler
+        if options.scheduler in ("euler", "lcm"):
+            return make_scheduler({}, options)
+        return make_scheduler(with_solver({}, "unipc"), options, sigmas=0.999 * (1 - np.arange(steps) / steps))
 
     def total_steps(self, options: SamplingOptions) -> int:
         return self._block_count(options) * options.num_inference_steps
@@ -140,6 +139,7 @@ class LongLive(WanLineage):
             conds = video.conds(texts, sampler.image if number == 0 else None)
             # Block by block, the generator gives the same numbers as in one draw.
             noise = sampler.noise((1, len(frames), channels, *size)).transpose(1, 2)
+            noise = sampler.starting_noise(noise, frames.start)
             denoised = yield from sampler.denoise({"visual": noise}, conds)
             latents = conds[0].with_first_frame(denoised["visual"])
             is_last = frames.stop >= length

@@ -123,14 +123,11 @@ class Ming(ImageFamily):
         longest = min(max(lengths, default=0), self.thinker_config.max_position_embeddings)
         return (10 * min(sum(lengths), TOKENS_A_PASS) + 32 * longest) * self.thinker_config.hidden_size
 
-    def scheduler(self, options: SamplingOptions) -> Any:
-        """Its steps run from 1 right down to 0."""
-        scheduler = super().scheduler(options)
-        with np.errstate(divide="ignore"):
-            sigmas = np.linspace(1.0, 0.0, options.num_inference_steps)
-            scheduler.set_timesteps(sigmas=sigmas, mu=self.shift(options), device="cpu")
-        scheduler.set_begin_index(0)
-        return scheduler
+    def sigmas(self, options: SamplingOptions) -> np.ndarray:
+        """Its steps run from 1 right down to 0, where only Euler's can start."""
+        if options.scheduler in (None, "euler"):
+            return np.linspace(1.0, 0.0, options.num_inference_steps)
+        return super().sigmas(options)
 
     def stage(self, timestep: float, options: SamplingOptions) -> Stage:
         """The step that starts at 0 has no length, so it needs no prediction."""

@@ -18,8 +18,10 @@ from ..models.vae.dac import DacConfig, DacDecoder
 from ..models.wan import WanDiT
 from ..options import EngineOptions, SamplingOptions
 from ..runtime.family import Latents, Stage
+from ..runtime.schedulers import make_scheduler, with_solver
 from ..runtime.weights import WeightStore
-from .wan import CHINESE_NEGATIVE_PROMPT, WanLineage, build_dit, padded_text
+from .wan import WanLineage, build_dit, padded_text
+from .wan_defaults import CHINESE_NEGATIVE_PROMPT
 
 # The first part of Wan's, as far as "extra fingers".
 NEGATIVE_PROMPT = CHINESE_NEGATIVE_PROMPT[: CHINESE_NEGATIVE_PROMPT.index("多余的手指") + 5]
@@ -94,13 +96,17 @@ class Mova(WanLineage):
             )
             if not self.needs_image or not video.num_layers >= audio.num_layers == len(self.bridge.model.layers):
                 raise InputError(f"the towers and the bridge of {checkpoint.source} do not fit each other")
-        self.choose_model(DEFAULTS, "MOVA-720p")  # The two releases have the same configs.
+        # The two releases have the same configs.
+        self.choose_model(DEFAULTS, "MOVA-360p" if checkpoint.source == "OpenMOSS-Team/MOVA-360p" else "MOVA-720p")
         self.set_boundary(checkpoint.index.get("boundary_ratio", 0.9))
 
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale != 1
 
-    def scheduler(self, options: SamplingOptions) -> SnappedEuler:
+    def scheduler(self, options: SamplingOptions) -> Any:
+        if options.scheduler or options.sigmas:
+            shift = {"shift": self.scheduler_config.get("shift", Schedule.shift)}
+            return make_scheduler(with_solver(shift, "euler"), options)
         try:
             return SnappedEuler(self.scheduler_config, options.num_inference_steps, options.flow_shift)
         except (TypeError, ValueError, RuntimeError) as error:

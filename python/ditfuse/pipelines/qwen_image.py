@@ -16,7 +16,15 @@ from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
 from .image import ImageFamily, image_defaults
 
-DEFAULTS = {"Qwen-Image": image_defaults(50, 4.0, " ")}
+# The one that its authors publish with the model.
+NEGATIVE_PROMPT_2512 = (
+    "低分辨率，低画质，肢体畸形，手指畸形，画面过饱和，蜡像感，人脸无细节，过度光滑，"  # noqa: RUF001
+    "画面具有AI感。构图混乱。文字模糊，扭曲。"  # noqa: RUF001
+)
+DEFAULTS = {
+    "Qwen-Image": image_defaults(50, 4.0, " "),
+    "Qwen-Image-2512": image_defaults(50, 4.0, NEGATIVE_PROMPT_2512),
+}
 # What the model was trained with. The DiT does not see the part before the prompt.
 TEMPLATE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
@@ -37,7 +45,8 @@ class QwenImage(ImageFamily):
         config = self.dit.model.config
         self.require_fit(text=(config.joint_attention_dim, self.text_encoder.model.config.hidden_size))
         self.set_sizes(2, config.in_channels)
-        self.choose_model(DEFAULTS, "Qwen-Image")
+        # The two releases have the same configs.
+        self.choose_model(DEFAULTS, "Qwen-Image-2512" if checkpoint.source == "Qwen/Qwen-Image-2512" else "Qwen-Image")
 
     def resolve(self, request: Request, given: Collection[str]) -> Request:
         return self.with_synonym(request, given, "true_cfg_scale")

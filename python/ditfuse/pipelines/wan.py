@@ -18,7 +18,7 @@ from ..io.checkpoint import Checkpoint
 from ..io.images import cropped
 from ..models.context import Context
 from ..models.wan import TEXT_LEN, WanCond, WanConfig, WanDiT
-from ..options import EngineOptions, SamplingOptions, parse_value
+from ..options import EngineOptions, SamplingOptions, label, parse_value
 from ..options.parsers import number
 from ..runtime.component import ComponentSpec
 from ..runtime.family import Family, Latents, Stage
@@ -26,30 +26,9 @@ from ..runtime.request import Request
 from ..runtime.schedulers import DMDScheduler
 from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
+from .wan_defaults import AUTHORS_SHIFTS, CONVERTERS_SHIFT, DEFAULTS, FASTWAN, distilled
 
-# The defaults that Wan's authors publish with the models.
-NEGATIVE_PROMPT = (
-    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
-    "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, "
-    "poorly drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, "
-    "messy background, three legs, many people in the background, walking backwards"
-)
-CHINESE_NEGATIVE_PROMPT = "\N{FULLWIDTH COMMA}".join(
-    "色调艳丽 过曝 静态 细节模糊不清 字幕 风格 作品 画作 画面 静止 整体发灰 最差质量 低质量 JPEG压缩残留 丑陋的 残缺的 "  # noqa: SIM905
-    "多余的手指 画得不好的手部 画得不好的脸部 畸形的 毁容的 形态畸形的肢体 手指融合 静止不动的画面 杂乱的背景 三条腿 "
-    "背景人很多 倒着走".split()
-)
-DEFAULTS = {
-    # negative prompt, height, width, frames, fps, steps, guidance
-    "Wan2.1-T2V-1.3B": SamplingOptions(NEGATIVE_PROMPT, 480, 832, 81, 16, 50, 3.0),
-    "Wan2.1-T2V-14B": SamplingOptions(NEGATIVE_PROMPT, 720, 1280, 81, 16, 50, 5.0),
-    "Wan2.1-I2V-14B-480P": SamplingOptions(NEGATIVE_PROMPT, 480, 832, 81, 16, 50, 5.0),
-    "Wan2.1-I2V-14B-720P": SamplingOptions(NEGATIVE_PROMPT, 720, 1280, 81, 16, 50, 5.0),
-    "Wan2.2-T2V-A14B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 720, 1280, 81, 16, 40, 4.0, guidance_scale_2=3.0),
-    "Wan2.2-I2V-A14B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 720, 1280, 81, 16, 40, 3.5, guidance_scale_2=3.5),
-    "Wan2.2-TI2V-5B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 704, 1280, 121, 24, 50, 5.0),
-    "demo": SamplingOptions("", 64, 64, 17, 16, 20, 2.0),
-}
+ACTIVE = False
 DEMO_WORDS = "a red, green, blue or yellow circle, square or triangle moving left, right, up or down"
 
 
@@ -183,7 +162,7 @@ class Wan(WanLineage):
             self._image_processor = encoders.load_image_processor(checkpoint)
         # TI2V takes an image as its first latent frame, at timestep 0.
         self._pins_first_frame = bool(checkpoint.index.get("expand_timesteps"))
-        self.choose_model(DEFAULTS, self._told_from_checkpoint())
+        self._choose_variant()
         self.own_options = {"dmd_denoising_steps"}
         if self.needs_image or self._pins_first_frame:
             self.own_options.add("image_path")
@@ -192,7 +171,21 @@ class Wan(WanLineage):
             self.own_engine_options = ("transformer_2_path",)
             self.set_boundary(boundary)
 
+    def _choose_variant(self) -> None:
+        self.choose_model(DEFAULTS | FASTWAN, self._told_from_checkpoint())
+        if self.model_id in FASTWAN or self.checkpoint.index["_class_name"] == "WanDMDPipeline":
+            self.model_id = self.model_id.removeprefix("Fast")
+            self.defaults = distilled(self.defaults)
+        shift = self.scheduler_config.get("flow_shift")
+        # Wan2.1's image models can run from each other's folders.
+        is_borrowed = self.image_encoder is not None and (self.engine.model_id or self.engine.transformer_path)
+        is_released = shift == CONVERTERS_SHIFT or (is_borrowed and shift in (5, 16))
+        if is_released and self.model_id in AUTHORS_SHIFTS and ACTIVE:
+            self.use_authors_shift(AUTHORS_SHIFTS[self.model_id])
+
     def _told_from_checkpoint(self) -> str:
+        if self.dit.model.config.pos_embed_seq_len:
+            return "Wan2.1-FLF2V-14B-720P"
         if self._pins_first_frame:
             return "Wan2.2-TI2V-5B"
         if len(self.experts) == 2:
@@ -204,14 +197,13 @@ class Wan(WanLineage):
     def resolve(self, request: Request, given: Collection[str]) -> Request:
         options = super().resolve(request, given).options
         changes: dict[str, Any] = {}
+        if "dmd_denoising_steps" not in given and (options.scheduler or options.sigmas):
+            options = dataclasses.replace(options, dmd_denoising_steps=None)  # They replace FastWan's own.
         if steps := options.dmd_denoising_steps:
-            if "flow_shift" in given or ("num_inference_steps" in given and options.num_inference_steps != len(steps)):
-                raise InputError(
-                    "--dmd-denoising-steps lists every timestep as the model gets it, "
-                    "so give no --flow-shift, and no other --num-inference-steps"
-                )
+            _check_dmd_steps(options, given)
+            changes = {"num_inference_steps": len(steps), "flow_shift": None}
             # Such models have their guidance distilled into them.
-            changes = {"num_inference_steps": len(steps)} | ({} if "guidance_scale" in given else {"guidance_scale": 1})
+            changes |= {} if "guidance_scale" in given else {"guidance_scale": 1}
         follows = "guidance_scale" in given or steps or options.guidance_scale_2 is None
         if len(self.experts) == 2 and "guidance_scale_2" not in given and follows:
             changes["guidance_scale_2"] = changes.get("guidance_scale", options.guidance_scale)
@@ -251,3 +243,14 @@ class Wan(WanLineage):
 
     def finish(self, latents: Latents, cond: Cond) -> Latents:
         return {"visual": cond.with_first_frame(latents["visual"])}
+
+
+def _check_dmd_steps(options: SamplingOptions, given: Collection[str]) -> None:
+    clashes = [label(name) for name in ("flow_shift", "scheduler", "sigmas") if name in given]
+    if "num_inference_steps" in given and options.num_inference_steps != len(options.dmd_denoising_steps or ()):
+        clashes.append("other --num-inference-steps")
+    if clashes:
+        advice = "" if "dmd_denoising_steps" in given else ", or leave this model's own with --scheduler lcm"
+        raise InputError(
+            f"--dmd-denoising-steps lists every timestep as the model gets it, so give no {clashes[0]}{advice}"
+        )

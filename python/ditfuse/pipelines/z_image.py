@@ -9,11 +9,13 @@ from torch import Tensor
 from ..io.checkpoint import Checkpoint
 from ..models.z_image import TEXT_LEN, ZImageConfig, ZImageDiT
 from ..options import EngineOptions, SamplingOptions
+from ..runtime.schedulers import fixed_shift
 from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
 from .image import ImageFamily, image_defaults
 
 DEFAULTS = {"Z-Image-Turbo": image_defaults(9, 0.0), "Z-Image": image_defaults(50, 5.0, cfg_normalization=1.0)}
+SHIFTS = {"Z-Image-Turbo": 3.0, "Z-Image": 6.0}
 
 
 def build_dit(config: dict[str, Any]) -> ZImageDiT:
@@ -39,7 +41,10 @@ class ZImage(ImageFamily):
         self.require_fit(text=(config.cap_feat_dim, self.text_encoder.model.config.hidden_size))
         self.set_sizes(2, 4 * config.in_channels)
         # The two releases differ only in their shift.
-        self.choose_model(DEFAULTS, "Z-Image" if self.scheduler_config.get("shift") == 6 else "Z-Image-Turbo")
+        shift = fixed_shift(self.scheduler_config)
+        self.choose_model(DEFAULTS, "Z-Image" if shift == SHIFTS["Z-Image"] else "Z-Image-Turbo")
+        if shift in SHIFTS.values():
+            self.use_authors_shift(SHIFTS[self.model_id])
 
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale > 0

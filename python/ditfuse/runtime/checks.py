@@ -1,11 +1,11 @@
 """Refuses whatever would be refused later, from a family's configs alone."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import ops
@@ -34,7 +34,7 @@ def check_engine(family: Family) -> parallel.Degrees:
     model = family.model_id
     if engine.dit_precision == "fp16" and not family.fp16_works:
         raise InputError(f"{model}'s activations overflow fp16; use --dit-precision bf16 or fp32")
-    for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant"):
+    for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant", "max_sequence_length"):
         if getattr(engine, name) != getattr(EngineOptions, name) and name not in family.own_engine_options:
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
     for part in ("text_encoder", "text_encoder_2", "image_encoder"):
@@ -91,6 +91,9 @@ def check_request(
     model = family.model_id
     texts = [parse_value("prompt", nonblank, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
     given = inherit_approximations(family.engine, given)
+    if (noise := given.pop("latents", None)) is not None:
+        noise = _checked_noise(family, noise)
+        given |= {name: size for name, size in _size_of(family, noise).items() if given.get(name) is None}
     options, images = parse_request(family.defaults, given, model, family.own_options, family.size_rules)
     if len(images) > family.max_images:
         raise InputError(f"image_path (--image-path) names {len(images)} images; {model} takes {family.max_images}")
@@ -100,12 +103,47 @@ def check_request(
     if options.num_frames > family.max_frames:
         raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {family.max_frames}")
     family.scheduler(options)
+    if family.shift_note and options.flow_shift == family.defaults.flow_shift and given.get("flow_shift") is None:
+        note(family.shift_note)
+    if noise is not None:
+        _check_noise_fits(family, noise, options, len(request.prompts))
     if given.get("negative_prompt") and not family.is_guided(options):
         note("the negative prompt has no effect while classifier-free guidance is off")
     sage = family.engine.attention_backend == "sage"
     tokens = family.token_count(options)
     costs.warn_of_slow_approximations(options, sage, family.dit.model.width, tokens, family.dit.dtype, family.device)
-    return request._replace(options=options)
+    return request._replace(options=options, noise=noise)
+
+
+def _checked_noise(family: Family, noise: Any) -> Tensor:
+    """A copy, since the caller may change the tensor before the request runs."""
+    if not isinstance(noise, Tensor) or not noise.is_floating_point() or noise.is_meta:
+        raise InputError("latents must be a floating-point tensor of starting noise")
+    _check_layout(family, noise, any_count=True)
+    copy = noise.detach().to("cpu", torch.float32, copy=True).contiguous()
+    if not copy.isfinite().all():
+        raise InputError("latents has values that are not finite")
+    return copy
+
+
+def _check_noise_fits(family: Family, noise: Tensor, options: SamplingOptions, prompts: int) -> None:
+    each = options.num_outputs_per_prompt
+    needed = family.latent_shapes(options)["visual"][1:]
+    if noise.shape[1:] != needed or len(noise) not in (each, each * prompts):
+        raise InputError(f"the latents are {list(noise.shape)}, and this request needs {[each, *needed]}")
+
+
+def _check_layout(family: Family, latents: Tensor, any_count: bool = False) -> None:
+    shape = latents.shape
+    usual = family.latent_shapes(family.defaults)["visual"]
+    if len(shape) != len(usual) or shape[any_count:2] != usual[any_count:2] or 0 in shape:
+        raise InputError(f"the latents are {list(shape)}, and {family.model_id}'s are like {list(usual)}")
+
+
+def _size_of(family: Family, latents: Tensor) -> dict[str, int]:
+    vae = family.vae.model
+    frames = vae.frame_count(latents.shape[2:-2].numel())
+    return {"height": latents.shape[-2] * vae.stride, "width": latents.shape[-1] * vae.stride, "num_frames": frames}
 
 
 def check_latents(family: Family, latents: Tensor | str | os.PathLike[str]) -> Request:
@@ -113,14 +151,8 @@ def check_latents(family: Family, latents: Tensor | str | os.PathLike[str]) -> R
         saved = Saved(latents, None, {})
     else:
         saved = Saved(*media.read_latents(Path(latents).expanduser()))
-    shape = saved.latents.shape
-    usual = family.latent_shapes(family.defaults)["visual"]
-    if len(shape) != len(usual) or shape[:2] != usual[:2] or 0 in shape:
-        raise InputError(f"the latents are {list(shape)}, and {family.model_id}'s are like {list(usual)}")
-    vae = family.vae.model
-    size = {"height": shape[-2] * vae.stride, "width": shape[-1] * vae.stride, "fps": saved.settings.get("fps")}
-    frames = vae.frame_count(shape[2:-2].numel())
-    options = dataclasses.replace(parse_options(family.defaults, size), num_frames=frames)
+    _check_layout(family, saved.latents)
+    options = parse_options(family.defaults, {**_size_of(family, saved.latents), "fps": saved.settings.get("fps")})
     settings = {**saved.settings, "vae_precision": family.engine.vae_precision}
     saved = Saved(saved.latents.detach().float().cpu().contiguous(), saved.audio, settings)
     return Request([str(settings.get("prompt", "latents"))], options, saved=saved)

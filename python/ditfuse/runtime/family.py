@@ -1,6 +1,7 @@
 """What a family of models supplies to the runtime: its facts and its maths, and nothing of placement or ranks."""
 
 import abc
+import dataclasses
 import re
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..options import EngineOptions, SamplingOptions
 from .component import Builder, ComponentSpec, Role
 from .device import DTYPES
 from .request import Request, SizeRules
-from .schedulers import make_scheduler
+from .schedulers import fixed_shift, make_scheduler
 from .weights import WeightStore
 
 # "visual" is the video's, [1, C, T, H, W], or the image's, [1, C, H, W]. A model with sound has "audio" too.
@@ -61,6 +62,9 @@ class Sampler(Protocol):
     def noise(self, shape: Sequence[int]) -> Tensor:
         """The next draw from the output's seed."""
 
+    def starting_noise(self, drawn: Tensor, first_frame: int = 0) -> Tensor:
+        """The caller's own visual noise in place of `drawn`, if there is any, from that latent frame on."""
+
     def denoise(self, latents: Latents, conds: Sequence[Any]) -> Generator[Step, None, Latents]:
         """The loop. `conds` are the prompt's and, with guidance, the negative prompt's."""
 
@@ -79,6 +83,7 @@ class Family(abc.ABC):
     size_rules: SizeRules
     own_options: Collection[str] = ()  # the sampling options that it has, of those that not every model has
     own_engine_options: Collection[str] = ()
+    shift_note = ""  # for requests that leave the shift open, where it is not the folder's
     fp16_works = True
     quantizes_text_encoder = True
     is_causal = False  # It makes frames a block at a time, attending to a cache.
@@ -114,12 +119,22 @@ class Family(abc.ABC):
     def choose_model(self, defaults: dict[str, SamplingOptions], told_from_checkpoint: str) -> None:
         given = str(self.engine.model_id or self.checkpoint.index.get("_model_id") or told_from_checkpoint)
         wanted = given.lower().rpartition("/")[2].removesuffix("-diffusers")
-        names = [name for name in defaults if name.lower() in (wanted, re.sub(r"-\d+b$", "", wanted))]
+        names = [name for name in defaults if name.lower() in (wanted, re.sub(r"-(\d+b|fullattn)$", "", wanted))]
         if not names:
             known = ", ".join(defaults)
             raise InputError(f"model_id (--model-id) is {given!r}; for this pipeline it must be one of {known}")
         self.model_id = names[0]
         self.defaults = defaults[self.model_id]
+
+    def use_authors_shift(self, shift: float | None) -> None:
+        """Where the folder's scheduler was not made for this variant. None is a shift that depends on the size."""
+        own = fixed_shift(self.scheduler_config)
+        if own == shift:
+            return
+        self.scheduler_config = {**self.scheduler_config, "use_dynamic_shifting": shift is None}
+        self.defaults = dataclasses.replace(self.defaults, flow_shift=shift)
+        self.shift_note = f"{self.model_id} runs with its authors' shift" + (f" of {shift:g}" if shift else "")
+        self.shift_note += f"; --flow-shift {own:g} gives the folder's" if own else ", and not the folder's"
 
     def require_fit(self, **widths: tuple[int, int]) -> None:
         """For each kind of channel, how many the transformer takes and how many it would be given."""
@@ -184,7 +199,7 @@ class Family(abc.ABC):
         """In one pass of the DiT, not counting text."""
 
     def scheduler(self, options: SamplingOptions) -> Any:
-        return make_scheduler(self.scheduler_config, options.num_inference_steps, options.flow_shift)
+        return make_scheduler(self.scheduler_config, options)
 
     def total_steps(self, options: SamplingOptions) -> int:
         return len(self.scheduler(options).timesteps)
@@ -215,6 +230,7 @@ class Family(abc.ABC):
         """Makes one output. Other requests may use the weights at every yield."""
         conds = self.conds(sampler)
         noise = {name: sampler.noise(shape) for name, shape in self.latent_shapes(sampler.options).items()}
+        noise["visual"] = sampler.starting_noise(noise["visual"])
         latents = yield from sampler.denoise(noise, conds)
         yield Sampled(self.finish(latents, conds[0]))
 

@@ -45,6 +45,7 @@ class Request(NamedTuple):
     saved: Saved | None = None
     trace: TraceRequest | None = None
     for_every_rank: bool = True  # Otherwise only rank 0 gets the frames.
+    noise: torch.Tensor | None = None  # the caller's starting latents, a row for each output in turn
 
 
 def parse_request(
@@ -61,11 +62,23 @@ def parse_request(
     images = tuple(map(image_files.load, sources))
     names = [image_files.describe(source) for source in sources]
     options = dataclasses.replace(options, image_path=names if len(names) > 1 else next(iter(names), None))
+    if options.sigmas:
+        options = _following_sigmas(options, given)
     if images:
         options = dataclasses.replace(options, **_size_following(images[0], options, given, rules))
     for name, rule in rules.items():
         _check_size(name, getattr(options, name), rule, model)
     return options, images
+
+
+def _following_sigmas(options: SamplingOptions, given: Mapping[str, Any]) -> SamplingOptions:
+    sigmas = tuple(filter(None, options.sigmas or ()))
+    if given.get("num_inference_steps") is not None and options.num_inference_steps != len(sigmas):
+        raise InputError(f"--sigmas lists {len(sigmas)} steps, and --num-inference-steps {options.num_inference_steps}")
+    # ComfyUI's lists end in 0, and have been shifted already.
+    if sigmas != options.sigmas and given.get("flow_shift") is None:
+        note("--sigmas are shifted like the model's own; with --flow-shift 1 they are used as they are")
+    return dataclasses.replace(options, sigmas=sigmas, num_inference_steps=len(sigmas))
 
 
 def _check_size(name: str, value: int, rule: tuple[int, int], model: str) -> None:

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map_only
 from .. import ops
 from .._version import __version__
 from ..errors import DecodingError, InputError, RunError, note
-from ..options import SamplingOptions
 from .decoding import Decoder
 from .device import timed
 from .family import Sampled, Step
@@ -25,6 +24,7 @@ from .output import Output
 from .request import Request
 from .runner import Runner
 from .sampling import Sampling
+from .schedulers import fixed_shift
 from .trace import Trace
 from .weights import Setup
 
@@ -101,7 +101,7 @@ class Run:
                 return
             for number, decodes, sampling in self._samplings():
                 with self._working("denoising"):
-                    self._settings = self._record(sampling.prompt, sampling.options)
+                    self._settings = self._record(sampling)
                     self._total = self._family.total_steps(sampling.options)
                 self._done = 0
                 yield from self._output(self._family.sample(sampling), number, decodes)
@@ -114,7 +114,7 @@ class Run:
         request = self._request
         self._mesh.call_number = self._number
         if self._mesh.degrees.world > 1 and not request.saved:
-            digest = hashlib.sha256(repr((request.prompts, request.options)).encode()).digest()
+            digest = hashlib.sha256(repr((request.prompts, request.options, _digest(request.noise))).encode()).digest()
             if len(set(self._mesh.all_gather_object(lambda: digest))) > 1:
                 raise InputError("every rank must be given the same prompts and options")
         self._runner.verify(request)
@@ -141,9 +141,11 @@ class Run:
                 # A replica with nothing left to do repeats the last output, since sharded weights need every rank.
                 index = min(wanted, count - 1)
                 options = dataclasses.replace(request.options, seed=request.options.seed + index % each)
+                number = first * each + index
+                noise = None if request.noise is None else request.noise[number % len(request.noise)][None]
                 parts = self._family, self._runner.weights, mesh
-                sampling = Sampling(*parts, prompts[index // each], options, (texts, image), self._take_prompt)
-                yield first * each + index, mesh.leads_replica and index == wanted, sampling
+                sampling = Sampling(*parts, prompts[index // each], options, (texts, image), self._take_prompt, noise)
+                yield number, mesh.leads_replica and index == wanted, sampling
 
     def _encode_texts(self, prompts: list[str]) -> dict[str, Any]:
         with self._stage("text_encoder"):
@@ -233,18 +235,22 @@ class Run:
             yield dataclasses.replace(output, timings=dict(self._timings), number=number, final=final)
             first = {}
 
-    def _record(self, prompt: str, options: SamplingOptions) -> dict[str, Any]:
+    def _record(self, sampling: Sampling) -> dict[str, Any]:
         """The settings that every saved file carries."""
+        options = sampling.options
         family = self._family
         values = {**vars(family.engine), **vars(options), "model_id": family.model_id, "device": str(family.device)}
-        config = family.scheduler(options).config
-        if not config.get("use_dynamic_shifting"):
-            values["flow_shift"] = config.get("flow_shift", config.get("shift"))
+        values["flow_shift"] = fixed_shift(family.scheduler(options).config)
+        values["latents_sha256"] = _digest(sampling.given_noise)
         values["image_tiling"] = self._is_image_tiled or None
         values["int8_file"] = any(spec.is_dit and spec.has_int8_file for spec in family.components) or None
         given = {name: value for name, value in values.items() if value is not None and name not in _NOT_RECORDED}
-        origin = {"ditfuse": __version__, "model_path": family.checkpoint.source, "prompt": prompt}
+        origin = {"ditfuse": __version__, "model_path": family.checkpoint.source, "prompt": sampling.prompt}
         return {**origin, **given, "loras": _listed(self._setup.loras)}
+
+
+def _digest(noise: Tensor | None) -> str | None:
+    return None if noise is None else hashlib.sha256(noise.numpy().data).hexdigest()
 
 
 def _listed(loras: Loras) -> list[dict[str, Any]]:

@@ -34,6 +34,7 @@ class Sampling:
         options: SamplingOptions,
         encodings: tuple[Mapping[str, Any], Any],
         take_prompt: Callable[[int, Callable[[str], list[str]]], tuple[str, dict[str, Any]] | None],
+        given_noise: Tensor | None = None,
     ) -> None:
         self.family = family
         self.weights = weights
@@ -43,6 +44,7 @@ class Sampling:
         self.image = self._to_device(encodings[1])
         self._texts = encodings[0]
         self._take_prompt = take_prompt
+        self.given_noise = given_noise
         self._generator = torch.Generator("cpu").manual_seed(options.seed)
 
     def _to_device(self, encoding: Any) -> Any:
@@ -53,6 +55,13 @@ class Sampling:
 
     def noise(self, shape: Sequence[int]) -> Tensor:
         return schedulers.noise(shape, self._generator, self.family.device)
+
+    def starting_noise(self, drawn: Tensor, first_frame: int = 0) -> Tensor:
+        if self.given_noise is not None:
+            # A causal model's last block may run past the end of the video, and keeps its drawn noise there.
+            given = self.given_noise[:, :, first_frame:][:, :, : drawn.shape[2]]
+            drawn[:, :, : given.shape[2]] = given
+        return drawn
 
     def new_prompt(self, block: int, texts_of: Callable[[str], list[str]]) -> str | None:
         if (change := self._take_prompt(block, texts_of)) is None:

@@ -1,7 +1,7 @@
 """The schedulers that the denoising loop follows."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,37 +9,81 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
+from ..options import SamplingOptions
+
+# What a change of solver keeps of the checkpoint's config.
+_SCHEDULE_KEYS = ("num_train_timesteps", "use_dynamic_shifting", "time_shift_type", "shift_terminal")
+_EULER = "FlowMatchEulerDiscreteScheduler"
+_UNIPC = "UniPCMultistepScheduler"
 
 
-def make_scheduler(config: dict[str, Any], steps: int, flow_shift: float | None, mu: float | None = None) -> Any:
+def make_scheduler(
+    config: dict[str, Any], options: SamplingOptions, mu: float | None = None, sigmas: np.ndarray | None = None
+) -> Any:
     """A new one for each sample, because schedulers remember past steps.
 
-    The image models give `mu`, the logarithm of the shift for their size, and space their sigmas evenly.
+    `sigmas` are the family's own, before the shift; without them the scheduler spaces its steps itself. `mu` is the
+    logarithm of the shift for this size.
     """
     import diffusers
 
+    steps = options.num_inference_steps
+    if options.sigmas:
+        sigmas = np.array(options.sigmas)
+    elif sigmas is None and options.scheduler in ("euler", "lcm"):
+        sigmas = even_sigmas(steps)  # Left to itself, diffusers' Euler shifts its last sigma twice.
+    if options.scheduler:
+        config = with_solver(config, options.scheduler)
     name = str(config.get("_class_name"))
     kind = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if kind is None:
-        raise InputError(f"the checkpoint's scheduler, {name}, is not one that diffusers has")
-    if flow_shift is not None:
-        key = "flow_shift" if config.get("use_flow_sigmas") else "shift"
-        if key not in inspect.signature(kind).parameters:
+        raise InputError(f"the checkpoint's scheduler, {name}, is not one that diffusers has; choose a --scheduler")
+    if options.flow_shift is not None:
+        if _shift_key(config) not in inspect.signature(kind).parameters:
             raise InputError(f"flow_shift (--flow-shift) has no effect on this checkpoint's {name}")
-        config = {**config, key: flow_shift} | ({"use_dynamic_shifting": False} if mu is not None else {})
+        # A shift that is asked for is the whole of the warp, as it is in the recipes that name one.
+        config = {**config, _shift_key(config): options.flow_shift, "use_dynamic_shifting": False}
+        config.pop("shift_terminal", None)
+    if options.sigmas and "sigmas" not in inspect.signature(kind.set_timesteps).parameters:
+        raise InputError(f"this checkpoint's {name} takes no sigmas (--sigmas); choose a --scheduler")
+    spacing: dict[str, Any] = {"num_inference_steps": steps} if sigmas is None else {"sigmas": sigmas}
+    if config.get("use_dynamic_shifting"):
+        spacing["mu"] = mu
     try:
         scheduler = kind.from_config(config)
         with np.errstate(all="ignore"):
-            if mu is None:
-                scheduler.set_timesteps(steps, device="cpu")
-            else:
-                scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=mu, device="cpu")
+            scheduler.set_timesteps(**spacing, device="cpu")
         scheduler.set_begin_index(0)
     except Exception as error:  # Each scheduler has its own way to reject a config.
         raise InputError(f"the checkpoint's {name} cannot be set up: {first_line(error)}") from None
     if not scheduler.timesteps.isfinite().all():
-        raise InputError(f"the checkpoint's {name} has no schedule of {steps} step(s); use more")
-    return scheduler
+        raise InputError(f"the checkpoint's {name} has no schedule of {steps} step(s); use more, or a --flow-shift")
+    return DMDScheduler(scheduler.timesteps.tolist(), scheduler.config) if options.scheduler == "lcm" else scheduler
+
+
+def even_sigmas(steps: int) -> np.ndarray:
+    return np.linspace(1.0, 1 / steps, steps)
+
+
+def with_solver(config: dict[str, Any], solver: str) -> dict[str, Any]:
+    """The same schedule for another solver. lcm takes Euler's timesteps."""
+    name = _UNIPC if solver == "unipc" else _EULER
+    if config.get("_class_name") == name:
+        return {**config, "stochastic_sampling": False} if name == _EULER else config
+    kept = {key: config[key] for key in _SCHEDULE_KEYS if key in config} | {"_class_name": name}
+    shift = config.get(_shift_key(config), 1.0)
+    if name == _EULER:
+        return {**kept, "shift": shift}
+    return {**kept, "prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+
+
+def fixed_shift(config: Mapping[str, Any]) -> float | None:
+    """None where it depends on the size."""
+    return None if config.get("use_dynamic_shifting") else config.get(_shift_key(config))
+
+
+def _shift_key(config: Mapping[str, Any]) -> str:
+    return "flow_shift" if config.get("use_flow_sigmas") else "shift"
 
 
 def shift_for_size(config: dict[str, Any], tokens: int) -> float:
@@ -54,8 +98,8 @@ def shift_for_size(config: dict[str, Any], tokens: int) -> float:
 class DMDScheduler:
     """The sampler of few-step models: predict the clean sample, then add fresh noise for the next timestep."""
 
-    def __init__(self, timesteps: Sequence[float]) -> None:
-        self.config: dict[str, Any] = {}
+    def __init__(self, timesteps: Sequence[float], config: Mapping[str, Any] | None = None) -> None:
+        self.config = config or {}
         self.timesteps = torch.tensor(timesteps, device="cpu")
         self._following = iter([*timesteps[1:], 0.0])
 

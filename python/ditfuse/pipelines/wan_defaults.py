@@ -1,0 +1,52 @@
+"""The sampling settings that each release of Wan comes with."""
+
+import dataclasses
+
+from ..options import SamplingOptions
+
+# Wan's authors publish both.
+NEGATIVE_PROMPT = (
+    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
+    "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, "
+    "poorly drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, "
+    "messy background, three legs, many people in the background, walking backwards"
+)
+CHINESE_NEGATIVE_PROMPT = "\N{FULLWIDTH COMMA}".join(
+    "色调艳丽 过曝 静态 细节模糊不清 字幕 风格 作品 画作 画面 静止 整体发灰 最差质量 低质量 JPEG压缩残留 丑陋的 残缺的 "  # noqa: SIM905
+    "多余的手指 画得不好的手部 画得不好的脸部 畸形的 毁容的 形态畸形的肢体 手指融合 静止不动的画面 杂乱的背景 三条腿 "
+    "背景人很多 倒着走".split()
+)
+_NO_CUTS = "镜头切换\N{FULLWIDTH COMMA}" + CHINESE_NEGATIVE_PROMPT
+DEFAULTS = {
+    # negative prompt, height, width, frames, fps, steps, guidance
+    "Wan2.1-T2V-1.3B": SamplingOptions(NEGATIVE_PROMPT, 480, 832, 81, 16, 50, 3.0),
+    "Wan2.1-T2V-14B": SamplingOptions(NEGATIVE_PROMPT, 720, 1280, 81, 16, 50, 5.0),
+    "Wan2.1-I2V-14B-480P": SamplingOptions(NEGATIVE_PROMPT, 480, 832, 81, 16, 50, 5.0),
+    "Wan2.1-I2V-14B-720P": SamplingOptions(NEGATIVE_PROMPT, 720, 1280, 81, 16, 50, 5.0),
+    "Wan2.1-FLF2V-14B-720P": SamplingOptions(_NO_CUTS, 720, 1280, 81, 16, 50, 5.0),
+    "Wan2.2-T2V-A14B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 720, 1280, 81, 16, 40, 4.0, guidance_scale_2=3.0),
+    "Wan2.2-I2V-A14B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 720, 1280, 81, 16, 40, 3.5, guidance_scale_2=3.5),
+    "Wan2.2-TI2V-5B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 704, 1280, 121, 24, 50, 5.0),
+    "demo": SamplingOptions("", 64, 64, 17, 16, 20, 2.0),
+}
+# FastVideo's distillations have their base's weights' shapes, and are known by its name once loaded.
+FASTWAN = {f"Fast{name}": DEFAULTS[name] for name in ("Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B", "Wan2.2-TI2V-5B")}
+# diffusers' converter wrote this shift into most of the folders, whatever the authors use.
+CONVERTERS_SHIFT = 3.0
+AUTHORS_SHIFTS = {
+    "Wan2.1-T2V-14B": 5.0,
+    "Wan2.1-I2V-14B-480P": 3.0,
+    "Wan2.1-I2V-14B-720P": 5.0,
+    "Wan2.1-FLF2V-14B-720P": 16.0,
+    "Wan2.2-T2V-A14B": 12.0,
+    "Wan2.2-I2V-A14B": 5.0,
+}
+
+
+def distilled(base: SamplingOptions) -> SamplingOptions:
+    """FastWan's. Those of Wan2.1 were trained on 61 frames."""
+    frames = 61 if base.num_frames == 81 else base.num_frames
+    steps = (1000.0, 757.0, 522.0)
+    return dataclasses.replace(
+        base, num_frames=frames, num_inference_steps=len(steps), guidance_scale=1.0, dmd_denoising_steps=steps
+    )
