@@ -32,6 +32,9 @@ def demo():
 def test_every_call_is_still_accepted():
     offered = surface.signatures()
     for name, parameters in RELEASED["signatures"].items():
+        # An argument that had to be given may have gained a default.
+        required = {argument for argument, _, default in parameters if default is None}
+        offered[name] = [[arg, kind, None if arg in required else default] for arg, kind, default in offered[name]]
         positional = [parameter for parameter in parameters if parameter[1] == "POSITIONAL_OR_KEYWORD"]
         assert offered[name][: len(positional)] == positional, name
         assert all(parameter in offered[name] for parameter in parameters), name

@@ -1,7 +1,10 @@
 """GGUF, through the optional `gguf` package."""
 
 import math
+import re
+import struct
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,16 +12,50 @@ from torch import Tensor
 from ..errors import InputError, first_line
 
 PREFIX = "GGUF "
+# For these, llama.cpp's converter reorders the rows of q and k, so that RoPE turns neighbouring pairs.
+_INTERLEAVING_ARCHITECTURES = ("llama", "mistral3")
+_LONGEST_USEFUL_ARRAY = 1024
 
 
-def read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str, int, int]]:
-    """Each tensor's shape, kind, offset and size."""
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    kind: str
+    offset: int
+    nbytes: int
+    interleaved_heads: int
+
+
+def _reader(file: Path) -> Any:
+    import gguf
+
+    class Reader(gguf.GGUFReader):
+        """It steps over a text encoder's vocabulary, which the package takes 15 s and 700 MB to parse for UMT5."""
+
+        def _get_field_parts(self, start: int, raw_type: int) -> Any:
+            if raw_type != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
+                return super()._get_field_parts(start, raw_type)
+            data = memoryview(self.data)
+            item_type, count = struct.unpack_from("=IQ", data, start)
+            if count <= _LONGEST_USEFUL_ARRAY or item_type == gguf.GGUFValueType.ARRAY:
+                return super()._get_field_parts(start, raw_type)
+            end = start + 12
+            if item_type == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("=Q", data, end)[0]
+            else:
+                end += count * self.gguf_scalar_to_np[item_type]().itemsize
+            return end - start, [], [], [gguf.GGUFValueType.ARRAY]
+
+    return Reader(file)
+
+
+def read_header(file: Path) -> dict[str, Entry]:
     try:
         import gguf
     except ImportError:
         raise InputError(f"{file} is a GGUF file, which needs the gguf package: pip install gguf") from None
     try:
-        reader = gguf.GGUFReader(file)
+        reader = _reader(file)
     except Exception as error:  # A damaged header fails wherever it happens to.
         raise InputError(f"{file} is cut off or damaged ({first_line(error)}); download it again") from None
     if reader.byte_order != "I":
@@ -39,8 +76,33 @@ def read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str, int, int]]:
                     f"{tensor.name} in {file} is {kind}, which the gguf package cannot dequantise"
                 ) from None
             kind = PREFIX + kind
-        entries[tensor.name] = shape, kind, int(tensor.data_offset), int(tensor.n_bytes)
-    return entries
+        heads = _interleaved_heads(file, reader, tensor.name, shape)
+        entries[tensor.name] = Entry(shape, kind, int(tensor.data_offset), int(tensor.n_bytes), heads)
+    return {
+        name: _unfolded(entry, entries.get(name.removesuffix("weight") + "bias")) for name, entry in entries.items()
+    }
+
+
+def _interleaved_heads(file: Path, reader: Any, name: str, shape: tuple[int, ...]) -> int:
+    def setting(key: str) -> Any:
+        return field.contents() if (field := reader.get_field(key)) else None
+
+    projection = re.fullmatch(r"blk\.\d+\.attn_([qk])\.(weight|bias)", name)
+    if not projection or (architecture := setting("general.architecture")) not in _INTERLEAVING_ARCHITECTURES:
+        return 0
+    key = f"{architecture}.attention.head_count"
+    heads = (projection[1] == "k" and setting(f"{key}_kv")) or setting(key)
+    if type(heads) is not int or heads < 1 or shape[0] % (2 * heads):
+        raise InputError(f"{file} has no {key} that fits the {shape[0]} rows of {name}, so their order is unknown")
+    return heads
+
+
+def _unfolded(weight: Entry, bias: Entry | None) -> Entry:
+    """stable-diffusion.cpp joins a 3-D convolution's outputs and inputs in one axis. The bias tells them apart."""
+    outputs = math.prod(bias.shape) if bias else 0
+    if len(weight.shape) != 4 or not 0 < outputs < weight.shape[0] or weight.shape[0] % outputs:
+        return weight
+    return weight._replace(shape=(outputs, weight.shape[0] // outputs, *weight.shape[1:]))
 
 
 def dequantize(raw: Tensor, kind: str) -> Tensor:

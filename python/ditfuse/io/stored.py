@@ -26,6 +26,7 @@ NVFP4 = "NVFP4"
 _CHUNK_BYTES = 4 * 2**20
 # Enough to fill an NVMe drive's queue, or a socket's memory bandwidth.
 _MOST_READERS = 8
+_SLICE_VALUES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Stored:
     block_scales: "Stored | None" = None  # NVFP4's, for the whole tensor and in cuBLAS's tiles
     first_row: int = 0  # in that whole tensor
     fault: str = ""  # why its scales or its description cannot be used
+    interleaved_heads: int = 0  # The file alternates rows from the two halves of each of so many heads.
 
     @property
     def quantized(self) -> bool:
@@ -92,6 +94,9 @@ class Stored:
 
     def read_packed(self, target: Tensor) -> Tensor:
         """Fills so many bytes, on any device."""
+        if self.interleaved_heads:
+            pairs = self.as_bytes().read().view(self.interleaved_heads, -1, 2, self.nbytes // self.shape[0])
+            return target.copy_(pairs.transpose(1, 2).reshape(-1))
         if self.block_scales is None:
             read_together([(self.as_bytes(), target)])
             return target
@@ -123,20 +128,32 @@ class Stored:
     def read(self) -> Tensor:
         packed = torch.empty(self.packed_bytes, dtype=torch.uint8, device="cpu")
         if not self.quantized:
-            return self.read_bytes(packed).view(PLAIN.get(self.kind, torch.uint8)).view(self.shape)
+            raw = self.read_packed(packed) if self.interleaved_heads else self.read_bytes(packed)
+            return raw.view(PLAIN.get(self.kind, torch.uint8)).view(self.shape)
         values = torch.empty(math.prod(self.shape), dtype=torch.float32, device="cpu")
         return self.dequantize(self.read_packed(packed), self.scale, values).view(self.shape)
 
     def as_bytes(self) -> "Stored":
-        return dataclasses.replace(self, shape=(self.nbytes,), kind="U8", scale=None, block_scales=None)
+        flat = dataclasses.replace(self, shape=(self.nbytes,), kind="U8")
+        return dataclasses.replace(flat, scale=None, block_scales=None, interleaved_heads=0)
+
+    def slices(self) -> list["Stored"]:
+        """Runs of its rows that can be read apart. A vocabulary table would take gigabytes in fp32 all at once."""
+        if len(self.shape) != 2 or self.interleaved_heads or not self.nbytes:
+            return [self]
+        rows, columns = self.shape
+        step = max(_SLICE_VALUES // columns // 256, 1) * 256  # Any 256 rows hold a whole number of GGUF's blocks.
+        return [self.rows(start, min(step, rows - start)) for start in range(0, rows, step)]
 
 
 def read_together(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
     """Fill each flat target, of any dtype, on several threads. All the targets are on one device."""
     chunks: list[tuple[Stored, int, Tensor]] = []
     for stored, target in pairs:
-        if stored.quantized:
-            target.copy_(stored.read().view(-1))
+        if stored.quantized or stored.interleaved_heads:
+            slices = stored.slices()
+            for rows, part in zip(slices, target.split([math.prod(rows.shape) for rows in slices]), strict=True):
+                part.copy_(rows.read().view(-1))
         elif stored.nbytes:
             size = stored.nbytes // len(target)
             step = _CHUNK_BYTES // size

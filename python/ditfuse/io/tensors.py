@@ -79,7 +79,10 @@ def _safetensors(file: Path) -> dict[str, Stored]:
 
 def _gguf(file: Path) -> dict[str, Stored]:
     stamp = stamp_of(file)
-    return {name: Stored(file, *entry, stamp) for name, entry in gguf_files.read_header(file).items()}
+    return {
+        name: Stored(file, shape, kind, offset, nbytes, stamp, interleaved_heads=heads)
+        for name, (shape, kind, offset, nbytes, heads) in gguf_files.read_header(file).items()
+    }
 
 
 def _unpickled(file: Path) -> tuple[dict[Any, Any], dict[str, str]]:

@@ -1,5 +1,6 @@
 """One file for each family of models, and the table that finds it."""
 
+import collections
 import functools
 import importlib
 import os
@@ -7,8 +8,8 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.checkpoint import Checkpoint, single_file
-from ..io.tensors import PICKLES, read_metadata
-from ..options import EngineOptions, parse_options, parse_value
+from ..io.tensors import PICKLES
+from ..options import EngineOptions, label, parse_options, parse_value
 from ..options.parsers import nonblank
 from ..runtime import torch_settings
 from ..runtime.device import choose_device
@@ -16,6 +17,7 @@ from ..runtime.distributed.degrees import asks_for_ranks
 from ..runtime.distributed.mesh import launched
 from ..runtime.pipeline import Pipeline
 from ..runtime.runner import Runner
+from .identify import identify, is_longlive_file
 
 # The _class_name in model_index.json, and the module and class that serve it.
 FAMILIES = {
@@ -34,8 +36,11 @@ FAMILIES = {
 }
 
 
-def load(model_path: str | os.PathLike[str], **options: Any) -> Pipeline:
-    """Load a pipeline from a Hub id, a folder, or "demo". Keywords are the engine options."""
+def load(model_path: str | os.PathLike[str] | None = None, **options: Any) -> Pipeline:
+    """Load a pipeline from a Hub id, a folder, or "demo". Keywords are the engine options.
+
+    Without `model_path`, the tensors of `transformer_path` tell which repository supplies the rest.
+    """
     pipeline = open_pipeline(model_path, parse_options(EngineOptions(), options))
     try:
         pipeline.prepare()
@@ -47,6 +52,10 @@ def load(model_path: str | os.PathLike[str], **options: Any) -> Pipeline:
 
 def open_pipeline(model_path: str | os.PathLike[str] | None, engine: EngineOptions) -> Pipeline:
     """A pipeline that has read its configs, and so can check requests, but has not touched its weights."""
+    if model_path is None:
+        if engine.transformer_path is None:
+            raise InputError("give model_path (a pipeline folder, a Hub id or demo), or transformer_path")
+        model_path, engine = identify(engine)
     return Pipeline(functools.partial(_open_runner, parse_value("model_path", nonblank, model_path), engine))
 
 
@@ -55,11 +64,27 @@ def _open_runner(model_path: str, engine: EngineOptions) -> Runner:
     kind = _kind_of(checkpoint, engine)
     if kind not in FAMILIES:
         raise InputError(f"{checkpoint.source} is a {kind}; ditfuse runs {', '.join(FAMILIES)}")
+    _check_encoder_folders(checkpoint, engine)
     module, name = FAMILIES[kind]
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched() and asks_for_ranks(engine) else None
     with torch_settings.pinned():
-        family = getattr(importlib.import_module(f".{module}", __name__), name)
-        return Runner(family(checkpoint, engine, choose_device(engine.device, local_rank)))
+        make_family = getattr(importlib.import_module(f".{module}", __name__), name)
+        family = make_family(checkpoint, engine, choose_device(engine.device, local_rank))
+        readers = collections.Counter(spec.part.label for spec in family.components)
+        for spec in family.components:
+            spec.shares_file = readers[spec.part.label] > 1
+        return Runner(family)
+
+
+def _check_encoder_folders(checkpoint: Checkpoint, engine: EngineOptions) -> None:
+    """A folder brings its own config, which would build a T5 for Wan as readily as a UMT5."""
+    for part in ("text_encoder", "text_encoder_2", "image_encoder"):
+        path = getattr(engine, f"{part}_path")
+        if path and (checkpoint.folder / part / "config.json").is_file():
+            given = checkpoint.part(part, path).config.get("model_type")
+            wanted = checkpoint.config(part).get("model_type")
+            if given and wanted and given != wanted:
+                raise InputError(f"{label(f'{part}_path')} is a {given} model; this model's {part} is a {wanted}")
 
 
 def _kind_of(checkpoint: Checkpoint, engine: EngineOptions) -> str:
@@ -75,8 +100,7 @@ def _kind_of(checkpoint: Checkpoint, engine: EngineOptions) -> str:
 
 
 def _is_longlive(checkpoint: Checkpoint, engine: EngineOptions) -> bool:
-    """Its weights have TI2V's names and shapes, so only the way that its authors wrap them tells."""
     if engine.model_id:
         return engine.model_id.lower().rpartition("/")[2].startswith("longlive")
     wrapped = checkpoint.index.get("expand_timesteps") and (engine.transformer_path or "").lower().endswith(PICKLES)
-    return bool(wrapped) and read_metadata(single_file(str(engine.transformer_path))).get("container") == "generator"
+    return bool(wrapped) and is_longlive_file(single_file(str(engine.transformer_path)))

@@ -15,6 +15,7 @@ from ..models.loading import LoadSpec
 from ..models.vae.image import Flux2VAE, ImageVAE
 from ..models.vae.wan import WanVAE
 from ..runtime.component import Builder
+from . import encoder_names as names
 
 T5_WIDE = r"\.wo\."  # This layer's output passes fp16's largest value.
 _LANGUAGE_MODELS = {"qwen2_5_vl": "Qwen2_5_VLTextModel", "qwen3": "Qwen3Model", "mistral3": "MistralModel"}
@@ -38,20 +39,21 @@ def t5_encoder(config: dict[str, Any]) -> Any:
     name = "T5" if config.get("model_type") == "t5" else "UMT5"
     encoder = getattr(transformers, f"{name}EncoderModel")(getattr(transformers, f"{name}Config").from_dict(config))
     # Checkpoints store the table once, and not every transformers release ties it when the config says nothing.
-    encoder.load_spec = LoadSpec(fp32_in_fp16=T5_WIDE, tied={"encoder.embed_tokens": "shared"})
+    tied = {"encoder.embed_tokens": "shared"}
+    encoder.load_spec = LoadSpec(names.T5, names.T5_DECODER, fp32_in_fp16=T5_WIDE, tied=tied)
     return encoder
 
 
 def clip_text_encoder(config: dict[str, Any]) -> nn.Module:
     model = transformers.CLIPTextModel(transformers.CLIPTextConfig.from_dict(config))
     encoder = getattr(model, "text_model", model)
-    encoder.load_spec = LoadSpec(unused="position_ids|text_projection")
+    encoder.load_spec = LoadSpec(unused=names.BESIDE_CLIP_TEXT)
     return encoder
 
 
 def clip_image_encoder(config: dict[str, Any]) -> nn.Module:
     model = transformers.CLIPVisionModel(transformers.CLIPVisionConfig.from_dict(config))
-    model.load_spec = LoadSpec(unused="position_ids|visual_projection")
+    model.load_spec = LoadSpec(names.CLIP_VISION, names.BESIDE_CLIP_VISION)
     return model
 
 
@@ -65,15 +67,15 @@ def language_model(last_layer: int | None = None) -> Builder:
         text = transformers.CONFIG_MAPPING[kind].from_dict(config).get_text_config()
         model = getattr(transformers, _LANGUAGE_MODELS[kind])(text)
         total = text.num_hidden_layers
-        unused = r"(^|\.)(lm_head|visual|vision_tower|multi_modal_projector)\."
+        unused = names.BESIDE_THE_TEXT_STACK
         kept = total if last_layer is None else last_layer if last_layer > 0 else total + 1 + last_layer
         if not 0 < kept <= total:
             raise ValueError(f"it has {total} layers, too few for hidden state {last_layer}")
         if kept < total:
             model.layers = model.layers[:kept]
             model.norm = nn.Identity()
-            unused += rf"|(^|\.)(norm\.weight|layers\.({'|'.join(map(str, range(kept, total)))})\.)"
-        model.load_spec = LoadSpec(unused=unused)
+            unused += f"|{names.past_layer(kept, total)}"
+        model.load_spec = LoadSpec(names.LANGUAGE_MODEL, unused)
         return model
 
     return build

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError, first_line
-from ..io import key_map
+from ..io import key_map, networks
 from ..io.checkpoint import Part
 from ..io.state_dict import StateDict
 from ..io.tensors import read_headers
@@ -48,6 +48,9 @@ class ComponentSpec:
         self.model = self.build()
         self.quantization: str | None = None  # for one that is no DiT, and so does not follow the request
         self.ignored_layers: set[str] = set()
+        self.shares_file = False  # Other networks are read from its file too.
+        if part.replaces and "encoder" in role:
+            self.state_dict(self.model)  # A wrong file is refused before any other part is fetched.
 
     def layers_matching(self, part: str) -> set[str]:
         """The linear layers whose name contains `part`, in our naming or in any that files use."""
@@ -88,6 +91,9 @@ class ComponentSpec:
         """Fetches the files, and reads their headers."""
         if self._state_dict is None:
             stored = read_headers(self.part.files())
+            if self.part.replaces:
+                shapes = {key: tensor.shape for key, tensor in stored.items()}
+                networks.check_holds(self.part.label, shapes, self.name, _usual_shapes(model))
             self._state_dict = StateDict(model, model.load_spec.key_maps, stored, self.part.label)
         return self._state_dict
 
@@ -115,7 +121,9 @@ class Component:
         self.spec = spec
         self.device = device
         self.module = spec.model
-        self.weights = spec.state_dict(self.module).match(self.module, self.module.load_spec.unused)
+        self.weights = spec.state_dict(self.module).match(
+            self.module, self.module.load_spec.unused, not spec.shares_file
+        )
         self.placement = Placement()
         self.quantization: str | None = None
         self.deltas = NO_DELTAS
@@ -159,8 +167,11 @@ class Component:
             return dataclasses.replace(weight)
         kind = Weight
         # Other libraries' modules may look at their layers' weights, and so get them dequantised unless the user asks.
-        if (self.spec.is_dit or quantization) and isinstance(layer, Linear) and name.endswith(".weight"):
-            kind = quant.kind_of(weight, quantization, name.removesuffix(".weight") in self.spec.ignored_layers)
+        if isinstance(layer, Linear) and name.endswith(".weight"):
+            if self.spec.is_dit or quantization:
+                kind = quant.kind_of(weight, quantization, name.removesuffix(".weight") in self.spec.ignored_layers)
+            elif self.spec.role == "text_encoder" and self.spec.part.replaces:
+                kind = quant.kind_of(weight, None, is_ignored=True)
         return kind(weight.names, weight.shape, weight.pieces, dtype)
 
     def sizes(self, quantization: str | None, has_deltas: bool = False) -> Sizes:
@@ -326,6 +337,12 @@ class Component:
         self.unload()
         for group in self._groups:
             group.host = None
+
+
+def _usual_shapes(model: Any) -> networks.Shapes:
+    """By the keys of diffusers or transformers."""
+    naming = model.load_spec.key_maps[0]
+    return {key: tensor.shape for name, tensor in model.state_dict().items() for key in key_map.keys(naming, name)}
 
 
 def _prefixes(name: str) -> Iterator[str]:
