@@ -24,7 +24,7 @@ from support.checkpoints import TINY_DIT, save_wan
 from support.families import DISTINCT, PICTURE, VIDEO, picture_vae
 from support.inside import dit_of
 from support.real_configs import REAL
-from support.single_files import copied, respelled, same_weights
+from support.single_files import copied, finish_gguf, respelled, same_weights, save_gguf
 
 QUICK = {**VIDEO, "num_frames": 1, "num_inference_steps": 2}
 
@@ -153,7 +153,7 @@ def write_gguf(file, stored):
             writer.add_array(f"comfy.gguf.orig_shape.{key}", list(tensor.shape))
         else:
             writer.add_tensor(key, tensor.numpy())
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    finish_gguf(writer)
     return values
 
 
@@ -166,6 +166,35 @@ def test_gguf(wide_wan, original, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(InputError, match="needs the gguf package"):
         exact(wide_wan, transformer_path=file)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_a_gguf_with_its_convolutions_folded_to_four_axes(tiny, tmp_path, axis):
+    """stable-diffusion.cpp joins the first two."""
+    pipeline, files = exact(tiny("wan2.1-i2v")), {}
+    for name in ("transformer", "vae"):
+        original = respelled(pipeline.weights[name].load())
+        folded = {key: t.flatten(axis, axis + 1) if t.ndim == 5 else t for key, t in original.items()}
+        save_gguf(folded, files.setdefault(f"{name}_path", tmp_path / f"{name}.gguf"))
+    loaded = exact(tiny("wan2.1-i2v"), **files)
+    for name in ("transformer", "vae"):
+        same_weights(loaded.weights[name].load(), pipeline.weights[name].load().state_dict())
+
+
+def test_axes_in_another_order_are_not_taken_for_folded_ones(wide_wan, original, tmp_path):
+    original["patch_embedding.weight"] = original["patch_embedding.weight"][:, :, 0].permute(0, 2, 3, 1).contiguous()
+    save_gguf(original, file := tmp_path / "wan.gguf")
+    with pytest.raises(InputError, match=r"patch_embedding.weight is \[64, 2, 2, 16\], but"):
+        exact(wide_wan, transformer_path=file)
+
+
+@pytest.mark.filterwarnings("error::ditfuse.DitfuseWarning")
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_what_comfyui_saves_beside_the_weights_is_passed_over(wide_wan, original, tmp_path, prefix):
+    passengers = {name: torch.ones(9) for name in ("model_sampling.sigmas", "model_sampling.log_sigmas", "logit_scale")}
+    passengers |= {name: torch.ones(9, dtype=torch.uint8) for name in ("spiece_model", "tekken_model")}
+    save_file({prefix + key: t for key, t in original.items()} | passengers, file := tmp_path / "wan.safetensors")
+    same_weights(dit_of(exact(wide_wan, transformer_path=file)).load(), dit_of(exact(wide_wan)).load().state_dict())
 
 
 def test_quantised_files_under_torch_compile_and_graphs(wide_wan, original, tmp_path, monkeypatch):
@@ -226,8 +255,9 @@ def test_paths_that_are_no_weights(wide_wan, tmp_path):
             exact(wide_wan, transformer_path=tmp_path / name)
 
 
-def test_the_other_networks_of_an_all_in_one_file_are_named(wide_wan, original, tmp_path):
-    stored = {"model.diffusion_model." + key: tensor for key, tensor in original.items()}
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_the_other_networks_of_an_all_in_one_file_are_named(wide_wan, original, tmp_path, prefix):
+    stored = {prefix + key: tensor for key, tensor in original.items()}
     save_file({**stored, "vae.conv1.bias": torch.ones(1)}, file := tmp_path / "all.safetensors")
     with pytest.warns(DitfuseWarning, match=r"and not vae\.conv1\.bias"):
         exact(wide_wan, transformer_path=file)
@@ -283,3 +313,6 @@ def test_a_large_quantised_weight_is_dequantised_a_few_rows_at_a_time(tmp_path, 
     weight = quant.PackedWeight(["w"], (1200, 64), list(tensors.read_headers([file, other]).values()))
     weight.read_into(raw := torch.empty(weight.nbytes, dtype=torch.uint8), raw.device)
     assert torch.equal(weight.operand(raw), torch.cat((values, fp8.float() * scales)))
+    monkeypatch.setattr("ditfuse.io.stored._SLICE_VALUES", 1)
+    assert [rows.shape[0] for rows in weight.pieces[0].slices()] == [256, 256, 88]
+    assert torch.equal(weight.read_fp32(raw.device), torch.cat((values, fp8.float() * scales)))

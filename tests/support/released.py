@@ -21,6 +21,16 @@ def stand_ins(root):
     return module.StandIns(folder, root)
 
 
+def fill(path, suffix, text):
+    """Writes this text, and then spaces, over each tensor whose name ends so."""
+    with open(path, "rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        for name, entry in json.loads(file.read(length)).items():
+            if name.endswith(suffix):
+                file.seek(8 + length + entry["data_offsets"][0])
+                file.write(text.ljust(entry["shape"][0]))
+
+
 def _random(name, shape, generator):
     """Of a size that keeps activations near 1."""
     values = torch.randn(shape, generator=generator)

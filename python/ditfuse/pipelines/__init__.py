@@ -4,11 +4,11 @@ import collections
 import functools
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..io.checkpoint import Checkpoint, single_file
-from ..io.tensors import PICKLES
+from ..io.checkpoint import Checkpoint
 from ..options import EngineOptions, label, parse_options, parse_value
 from ..options.parsers import nonblank
 from ..runtime import torch_settings
@@ -102,5 +102,6 @@ def _kind_of(checkpoint: Checkpoint, engine: EngineOptions) -> str:
 def _is_longlive(checkpoint: Checkpoint, engine: EngineOptions) -> bool:
     if engine.model_id:
         return engine.model_id.lower().rpartition("/")[2].startswith("longlive")
-    wrapped = checkpoint.index.get("expand_timesteps") and (engine.transformer_path or "").lower().endswith(PICKLES)
-    return bool(wrapped) and is_longlive_file(single_file(str(engine.transformer_path)))
+    if not (checkpoint.index.get("expand_timesteps") and engine.transformer_path):
+        return False
+    return is_longlive_file(Path(checkpoint.part("transformer", engine.transformer_path).label))

@@ -10,7 +10,7 @@ from ..errors import InputError, note
 from ..io import networks
 from ..io.checkpoint import Checkpoint
 from ..io.networks import Kind, Network
-from ..io.tensors import read_headers, read_metadata
+from ..io.tensors import PICKLES, read_headers, read_metadata
 from ..options import EngineOptions
 
 # A pipeline's networks besides its transformer, by their folders.
@@ -94,7 +94,7 @@ def _releases(dit: Network, file: Path, engine: EngineOptions) -> list[Release]:
 
 def is_longlive_file(file: Path) -> bool:
     """Its weights have TI2V's names and shapes, so only the way that its authors wrap them tells."""
-    return read_metadata(file).get("container") == "generator"
+    return file.suffix.lower() in PICKLES and read_metadata(file).get("container") == "generator"
 
 
 def _chosen(releases: list[Release], model_id: str | None, label: str) -> Release:
