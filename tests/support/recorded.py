@@ -67,8 +67,11 @@ def checkpoint(family, folder):
 
 
 def results(case, folder):
+    return generated(case, checkpoint(CASES[case][0], folder / case))
+
+
+def generated(case, folder):
     family, request = CASES[case]
-    folder = checkpoint(family, folder / case)
     engine = {"transformer_path": folder / "longlive.pt"} if family == "longlive" else {}
     with ditfuse.load(folder, dit_precision="fp32", device="cpu", **engine) as pipeline:
         output = pipeline.generate(PROMPT, **request)

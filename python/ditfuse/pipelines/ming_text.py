@@ -3,10 +3,9 @@
 import re
 from typing import NamedTuple
 
-import transformers
-
-from ..errors import InputError, first_line, note
+from ..errors import InputError, note
 from ..io.checkpoint import Checkpoint
+from ..io.tokenizer_files import read_tokenizer_json
 from ..models.ming_thinker import QUERIES, ThinkerConfig
 
 # The chat template that comes with the tokenizer gives another string, which is not the one for pictures.
@@ -33,19 +32,16 @@ class PromptTokenizer:
                 f"{folder.source} has no tokenizer.json; give --tokenizer-path a folder or Hub id that has it, "
                 "such as inclusionAI/Ming-flash-omni-Preview"
             )
-        try:
-            # Its config names a class of the authors' own, whose code must not run. The file says everything.
-            self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(self._file))
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise InputError(f"{self._file} cannot be read: {first_line(error)}") from None
-        if self._encoded(PATCH) != [config.image_patch_token] or len(self._tokenizer) > config.vocab_size:
+        # Its config names a class of the authors' own, whose code must not run. The file says everything.
+        self._tokenizer = read_tokenizer_json(self._file)
+        if self._encoded(PATCH) != [config.image_patch_token] or self._tokenizer.get_vocab_size() > config.vocab_size:
             raise InputError(
                 f"{self._file} is not this model's tokenizer, which has at most {config.vocab_size} tokens, "
                 f"with {PATCH} as number {config.image_patch_token}"
             )
 
     def _encoded(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def ids(self, prompt: str) -> list[int]:
         """Up to the token that opens the image. Nothing is ever cut off."""

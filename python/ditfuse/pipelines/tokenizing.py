@@ -1,27 +1,48 @@
 """From a prompt to the token ids that a text encoder reads."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+import tokenizers
 import torch
 import transformers
 from torch import Tensor
 
 from ..errors import InputError, first_line, note
 from ..io.checkpoint import Checkpoint
+from ..io.tokenizer_files import read_tokenizer
 
 
-def load_tokenizer(checkpoint: Checkpoint, name: str = "tokenizer", chats: bool = False, pads: str = "right") -> Any:
-    folder = checkpoint.whole_folder(name)
-    # With none of these, transformers makes an empty tokenizer, for which every prompt is the same.
-    if not any((folder / file).is_file() for file in ("tokenizer.json", "spiece.model", "vocab.json")):
-        raise InputError(f"{folder} has no tokenizer.json, spiece.model or vocab.json")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side=pads)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise InputError(f"the tokenizer in {folder} cannot be read: {first_line(error)}") from None
-    if chats and not tokenizer.chat_template:
-        raise InputError(f"the tokenizer in {folder} has no chat template")
-    return tokenizer
+class Tokenizer:
+    """Nothing in it changes once it is made, so threads can share it."""
+
+    def __init__(self, folder: Path, chats: bool, pads: str) -> None:
+        self.folder = folder
+        self.padding_side = pads
+        self.backend, special_tokens, template = read_tokenizer(folder)
+        if chats and not template:
+            raise InputError(f"the tokenizer in {folder} has no chat template")
+        ids = {role: self.backend.token_to_id(token) for role, token in special_tokens.items()}
+        self.pad_token_id = ids.get("pad_token")
+        self.unk_token_id = ids.get("unk_token")
+        # It only renders the template, so it needs no vocabulary.
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self._renderer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=empty, chat_template=template, **special_tokens
+        )
+
+    def apply_chat_template(self, messages: list[Any], tokenize: Literal[False] = False, **variables: Any) -> str:
+        try:
+            return self._renderer.apply_chat_template(messages, tokenize=tokenize, **variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(f"the chat template in {self.folder} cannot be used: {first_line(error)}") from None
+
+
+def load_tokenizer(
+    checkpoint: Checkpoint, name: str = "tokenizer", chats: bool = False, pads: str = "right"
+) -> Tokenizer:
+    """`pads` is the side that the model's authors pad on, whatever the folder says."""
+    return Tokenizer(checkpoint.whole_folder(name), chats, pads)
 
 
 class Tokens(NamedTuple):
@@ -35,14 +56,32 @@ class Tokens(NamedTuple):
         }
 
 
-def tokenize(tokenizer: Any, text: str, limit: int, reader: str | None, **options: Any) -> Tokens:
-    """At most `limit` tokens. With a `reader` to name, a note says if any were cut."""
-    if reader and (count := len(tokenizer(text, verbose=False, **{**options, "padding": False}).input_ids)) > limit:
+def tokenize(
+    tokenizer: Tokenizer,
+    text: str,
+    limit: int,
+    reader: str | None,
+    padding: Literal["max_length"] | None = None,
+    add_special_tokens: bool = True,
+) -> Tokens:
+    """At most `limit` tokens. The text loses its end, but not the special tokens that are put around it.
+
+    With a `reader` to name, a note says if any were cut.
+    """
+    backend = tokenizer.backend
+    encoding = backend.encode(text, add_special_tokens=False)
+    added = backend.num_special_tokens_to_add(is_pair=False) if add_special_tokens else 0
+    if reader and (count := len(encoding) + added) > limit:
         note(f"a prompt has {count} tokens; {reader} reads only the first {limit}")
-    encoded = tokenizer(text, truncation=True, max_length=limit, **options)
-    return Tokens(tuple(encoded.input_ids), tuple(encoded.attention_mask))
+    encoding.truncate(limit - added)
+    encoding = backend.post_process(encoding, add_special_tokens=add_special_tokens)
+    if padding:
+        if tokenizer.pad_token_id is None:
+            raise InputError(f"the tokenizer in {tokenizer.folder} needs a pad_token that is in its vocabulary")
+        encoding.pad(limit, direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id)
+    return Tokens(tuple(encoding.ids), tuple(encoding.attention_mask))
 
 
-def chat(tokenizer: Any, prompt: str, thinking: bool) -> str:
+def chat(tokenizer: Tokenizer, prompt: str, thinking: bool) -> str:
     messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=thinking)
