@@ -205,7 +205,7 @@ def run_diffusers(folder, prompt, seed, flow_shift=None, image_path=None, bounda
     kind = type(pipeline).__name__
     if flow_shift:
         changes = {"flow_shift": flow_shift} if "flow_shift" in pipeline.scheduler.config else {"shift": flow_shift}
-        changes |= {"use_dynamic_shifting": False}
+        changes |= {"use_dynamic_shifting": False, "shift_terminal": None}
         pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config, **changes)
     if boundary_ratio is not None:
         pipeline.register_to_config(boundary_ratio=boundary_ratio)
