@@ -10,15 +10,16 @@ from safetensors.torch import save_file
 
 import ditfuse
 from ditfuse import InputError, ops
+from ditfuse.io.deltas import Delta, Product, Span
 from ditfuse.io.tensors import read_headers
-from ditfuse.io.weight import Delta
+from ditfuse.ops._int8 import rotate
 from ditfuse.runtime import quant
 from support import released
 from support.backends import unavailable
 from support.checkpoints import TINY_DIT, save_wan
 from support.families import VIDEO
 from support.inside import dit_of
-from support.loras import save_lora
+from support.loras import save_every_method, save_lora
 from support.single_files import respelled
 
 QUICK = {**VIDEO, "num_frames": 1, "num_inference_steps": 2}
@@ -133,7 +134,7 @@ def test_a_lora_far_below_one_level_is_not_rounded_away(tmp_path):
     }
     held = quant.StoredInt8Weight(["a.weight"], (512, 256), [read_headers([saved(stored, tmp_path)])["a.weight"]])
     change = torch.randn(256, 256) * weight.scales.mean() / 10
-    held.deltas = [Delta(256, 1.0, change)]
+    held.deltas = [Delta([Span(256, 256)], 1.0, Product(change))]
     rounded = held.rounded(torch.device("cpu"))
     assert torch.equal(rounded.values[:256], weight.values[:256])
     assert torch.equal(rounded.scales[:256], weight.scales[:256])
@@ -143,8 +144,9 @@ def test_a_lora_far_below_one_level_is_not_rounded_away(tmp_path):
     assert float((made - change).std() / weight.scales.mean()) == pytest.approx(0.08**0.5, rel=0.1)
 
 
-def test_a_lora_on_an_int8_file_comes_and_goes(kitchen, wan, tmp_path):
-    lora = save_lora(wan, tmp_path / "lora.safetensors")
+@pytest.mark.parametrize("save", [save_lora, save_every_method])
+def test_a_lora_on_an_int8_file_comes_and_goes(kitchen, wan, tmp_path, save):
+    lora = save(wan, tmp_path / "lora.safetensors")
     pipeline = load(wan, transformer_path=saved(as_int8(kitchen, wan), tmp_path))
     before = pipeline.generate("cat", **QUICK).latents
     pipeline.set_lora(lora)
@@ -152,6 +154,23 @@ def test_a_lora_on_an_int8_file_comes_and_goes(kitchen, wan, tmp_path):
     assert (pipeline.generate("cat", **QUICK).latents - exact).norm() < 0.25 * (before - exact).norm()
     pipeline.remove_lora()
     assert torch.equal(pipeline.generate("cat", **QUICK).latents, before)
+
+
+def test_every_method_on_an_int8_file_is_within_a_level_of_the_widened_files_result(kitchen, wan, tmp_path):
+    stored = as_int8(kitchen, wan)
+    wide = {key: tensor for key, tensor in stored.items() if not key.endswith(("weight_scale", "comfy_quant"))}
+    for layer in block_layers(as_plain(stored)):
+        values, scales = stored[f"{layer}.weight"], stored[f"{layer}.weight_scale"]
+        wide[f"{layer}.weight"] = kitchen.dequantize_int8_convrot_weight(values, scales, 16)
+    lora = save_every_method(wan, tmp_path / "lora.safetensors")
+    files = saved(stored, tmp_path), saved(wide, tmp_path, "wide")
+    rounded, exact = (dit_of(load(wan, transformer_path=file, lora_path=lora)).load() for file in files)
+    layers = {name: layer for name, layer in rounded.named_modules() if isinstance(layer, quant.QuantizedLinear)}
+    assert len(layers) == 14
+    for name, layer in layers.items():
+        held = layer.operand()
+        levels = rotate(exact.get_submodule(name).weight, 16) / held.scales
+        assert (held.values - levels).abs().max() < 1.001, name
 
 
 def test_nvfp4_is_widened_as_comfyui_does_and_stays_small(kitchen, wan, tmp_path):

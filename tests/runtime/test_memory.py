@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import ditfuse
-from ditfuse import DitfuseWarning, InputError
-from ditfuse.io import state_dict
+from ditfuse import DitfuseWarning, InputError, io
+from ditfuse.io.deltas import Delta, Dora, Hadamard, Kronecker, Product, Span
 from ditfuse.io.stored import Stored
-from ditfuse.io.weight import Delta
+from ditfuse.io.weight import Weight
 from ditfuse.options import EngineOptions, parse_options
 from ditfuse.pipelines import open_pipeline
 from ditfuse.runtime import device as devices
@@ -103,21 +103,46 @@ def test_on_each_card_the_plan_fits_with_its_reserve_or_says_that_it_does_not(re
     assert too_small == TOO_SMALL.get(name, [])
 
 
-@pytest.mark.parametrize("has_deltas", [False, True])
-@pytest.mark.parametrize("kind", ["F8_E4M3", "GGUF Q4_K", "GGUF Q6_K", "quantised by us"])
-def test_the_room_for_one_quantised_layer_of_flux_2(monkeypatch, kind, has_deltas):
+def delta_of(method, rows, columns):
+    """On a DoRA, it is a LoHa, which takes the most room."""
+    pair = Product(torch.ones(rows, 4), torch.ones(4, columns))
+    kronecker = Kronecker(Product(torch.ones(16, 16)), Product(torch.ones(rows // 16, columns // 16)))
+    matrix = {"lora": pair, "lokr": kronecker}.get(method, Hadamard(pair, pair))
+    dora = {"dora": Dora(torch.ones(rows, 1, 1)), "dora by input": Dora(torch.ones(1, columns, 1))}.get(method)
+    return Delta([Span(0, rows)], 1.0, matrix, dora)
+
+
+@pytest.mark.parametrize(
+    "method", [None, "lora", *(pytest.param(m, marks=pytest.mark.slow) for m in ("lokr", "dora", "dora by input"))]
+)
+@pytest.mark.parametrize("kind", ["BF16", "F8_E4M3", "GGUF Q4_K", "GGUF Q6_K", "I8", "quantised by us"])
+def test_the_room_for_one_layer_of_flux_2(monkeypatch, kind, method):
     shape = 55296, 6144
-    nbytes = math.prod(shape) // 256 * {"GGUF Q4_K": 144, "GGUF Q6_K": 210}.get(kind, 256)
-    scale = torch.ones(shape[0], 1) if kind == "F8_E4M3" else None
-    method = quant.Fp8Weight if kind == "quantised by us" else quant.PackedWeight
-    weight = method(["w"], shape, [Stored(None, shape, kind, nbytes=nbytes, scale=scale)], torch.bfloat16)
-    weight.deltas = [Delta(0, 1.0, torch.ones(shape[0], 4), torch.ones(4, shape[1]))] * has_deltas
+    nbytes = math.prod(shape) // 256 * {"BF16": 512, "GGUF Q4_K": 144, "GGUF Q6_K": 210}.get(kind, 256)
+    scale = torch.ones(shape[0], 1) if kind in ("F8_E4M3", "I8") else None
+    held = {"BF16": Weight, "I8": quant.StoredInt8Weight, "quantised by us": quant.Fp8Weight}
+    stored = Stored(None, shape, kind, nbytes=nbytes, scale=scale, group=256 * (kind == "I8"))
+    weight = held.get(kind, quant.PackedWeight)(["w"], shape, [stored], torch.bfloat16)
+    weight.deltas = [delta_of(method, *shape)] if method else []
     raw = torch.empty(weight.nbytes, dtype=torch.uint8, device=META)
-    monkeypatch.setattr(state_dict, "read_together", lambda pairs: None)
+    for module in (io.weight, quant):
+        monkeypatch.setattr(module, "read_together", lambda pairs: None)
     with LiveBytes() as counter:
-        weight.read_into(raw, META) if kind == "quantised by us" else weight.operand(raw)
-    assert counter.peak <= weight.scratch_bytes(has_deltas) <= 1.3 * counter.peak
-    assert has_deltas or kind == "quantised by us" or counter.peak < 0.8 * GIB
+        weight.read_into(weight.view(raw), META) if kind in held else weight.operand(raw)
+    assert counter.peak <= weight.scratch_bytes(bool(method)) <= 1.3 * counter.peak
+    assert method or kind == "quantised by us" or counter.peak < 0.8 * GIB
+
+
+def test_the_plan_counts_only_the_layers_that_change_and_the_adapters_that_stay_on_the_device(released):
+    def entry(counted, name, layer):
+        component = counted.pipeline.weights[name]
+        delta = delta_of("lokr", *component.module.get_parameter(layer).shape)
+        return memory._entry(component, None, {layer: [delta]}, torch.device("cuda"))
+
+    counted = released("qwen-image", kind="F8_E4M3")
+    assert entry(counted, "transformer", "double_blocks.0.image.out.weight").adapters == 4 * (16**2 + 192**2)
+    encoder = entry(counted, "text_encoder", "layers.0.self_attn.q_proj.weight")
+    assert encoder.adapters == 0 and 4 * 3584**2 < encoder.sizes.scratch < 0.2 * GIB  # Its vocabulary would take 2.
 
 
 def modes(plan):

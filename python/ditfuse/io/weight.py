@@ -2,35 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .deltas import Delta, temporary_bytes, with_gains
 from .stored import Stored, read_together
-
-
-class Delta(NamedTuple):
-    """Adds factor * up @ down, or factor * up, to some of a weight's rows."""
-
-    at: int
-    factor: float
-    up: Tensor
-    down: Tensor | None = None
-
-    def to(self, device: torch.device) -> "Delta":
-        return self._replace(up=self.up.to(device), down=None if self.down is None else self.down.to(device))
-
-    def add_to(self, values: Tensor, first: int = 0) -> None:
-        """`values` are the weight's rows from `first` on, or some of them."""
-        up = self.up[max(first - self.at, 0) : max(first + len(values) - self.at, 0)].to(values)
-        if not len(up):
-            return
-        rows = values[max(self.at - first, 0) :][: len(up)].view(len(up), -1)
-        if self.down is None:
-            rows.add_(up, alpha=self.factor)
-        else:
-            rows.addmm_(up, self.down.to(values), alpha=self.factor)
 
 
 @dataclass(eq=False)
@@ -52,7 +29,8 @@ class Weight:
 
     def scratch_bytes(self, has_deltas: bool) -> int:
         """What it takes on the device for a moment, besides its own place, to read it or to multiply by it."""
-        return 4 * math.prod(self.shape) * has_deltas
+        values = math.prod(self.shape)
+        return (4 * values + temporary_bytes(values)) * has_deltas
 
     def targets(self, values: Tensor) -> list[tuple[Stored, Tensor]]:
         """Each piece, with its part of `values`."""
@@ -62,7 +40,7 @@ class Weight:
     def read_fp32(self, device: torch.device) -> Tensor:
         values = torch.empty(self.shape, dtype=torch.float32, device=device)
         read_together(self.targets(values))
-        for delta in self.deltas:
+        for delta in with_gains(self.deltas, [(0, values)], device):
             delta.add_to(values)
         return values
 

@@ -5,14 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..errors import InputError
 from ..options import EngineOptions, SamplingOptions
 from . import device as devices
-from .component import Component, Mode, Placement, Sizes
+from .component import NO_DELTAS, Component, Deltas, Mode, Placement, Sizes
 from .distributed.degrees import Degrees
 from .distributed.mesh import Mesh
 from .family import Family
 from .loras import Loras
+from .quant import PackedWeight
 from .request import Request
 from .weights import MemoryPlan, Setup, WeightStore
 
@@ -30,6 +33,7 @@ _TILING_NOTE = "there is too little memory to do it whole, so {} in tiles, which
 class Entry(NamedTuple):
     component: Component
     sizes: Sizes
+    adapters: int = 0  # the bytes of those that stay on the device
 
     @property
     def kind(self) -> str:
@@ -45,7 +49,25 @@ class Entry(NamedTuple):
         two_blocks = 2 * max(blocks, default=0)
         stays = {"resident": self.total, "sharded": rest + sum(blocks) // shards}.get(mode, 0)
         visits = {"whole": rest + sum(blocks), "layerwise": rest + two_blocks, "sharded": two_blocks}.get(mode, 0)
-        return stays, visits
+        return stays + self.adapters, visits
+
+
+def _entry(component: Component, quantization: str | None, deltas: Deltas, device: torch.device) -> Entry:
+    sizes = component.sizes(quantization)
+    if not deltas:
+        return Entry(component, sizes)
+    changed = [weight for group in component.grouped(quantization) for weight in group if weight.names[0] in deltas]
+    scratch = max(sizes.scratch, *(weight.scratch_bytes(True) for weight in changed))
+    # Most deltas are merged and stay in RAM, but a packed weight's are added at every step.
+    packed = [weight for weight in changed if isinstance(weight, PackedWeight) and device.type != "cpu"]
+    adapters = sum(t.nbytes for weight in packed for delta in deltas[weight.names[0]] for t in delta.tensors)
+    return Entry(component, sizes._replace(scratch=scratch), adapters)
+
+
+def _uploaded_adapter_bytes(component: Component) -> int:
+    packed = [w for group in component.grouped(component.quantization) for w in group if isinstance(w, PackedWeight)]
+    deltas = [delta for weight in packed for delta in weight.deltas]
+    return sum(tensor.nbytes for delta in deltas for tensor in delta.tensors if not tensor.is_cpu)
 
 
 def _own_tokens(family: Family, options: SamplingOptions, degrees: Degrees) -> int:
@@ -105,7 +127,7 @@ def plan_request(
     ours = [component for component in weights if runs_here.get(component.spec.role, mesh.rank == 0)]
     if only_decodes:
         ours = [c for c in ours if c.spec is family.vae or c.spec.name in weights.setup.plan.placements]
-    entries = [Entry(c, c.sizes(quantization, c.spec.name in loras.deltas)) for c in ours]
+    entries = [_entry(c, quantization, loras.deltas.get(c.spec.name, NO_DELTAS), weights.device) for c in ours]
     planner = Planner(family.engine, entries, weights, mesh)
     if only_decodes:
         planner.offload_no_less_than(weights.setup.plan)
@@ -126,6 +148,7 @@ class Planner:
         self._choices = {kind: self._allowed_modes(kind) for kind in _KINDS}
         # What the weights hold already is theirs to plan with.
         held = sum(self._held_bytes(component) for component in weights if component.is_loaded)
+        held += sum(_uploaded_adapter_bytes(component) for component in weights if component.deltas)
         self._host = devices.free_host_bytes() // mesh.neighbours + sum(c.host_bytes for c in weights)
         free = held + (self._host if self._device.type == "cpu" else devices.free_device_bytes(self._device))
         self._budget = min(engine.max_memory or free, free)

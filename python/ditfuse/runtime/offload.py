@@ -197,6 +197,8 @@ def look_up_in_file(table: nn.Module, weight: Weight, device: torch.device) -> N
     """A prompt needs a few rows of a table of gigabytes, so only those are read."""
 
     def forward(ids: Tensor) -> Tensor:
+        if weight.deltas:  # They are added as to a resident table, so that the bits are the same.
+            return weight.read_fp32(device)[ids].to(weight.dtype)
         wanted, places = ids.cpu().unique(return_inverse=True)
         rows = torch.cat([weight.pieces[0].rows(row, 1).read() for row in wanted.tolist()])
         return rows.to(weight.dtype)[places].to(device)

@@ -1,15 +1,17 @@
 """Linear layers whose weights are quantised in memory: as a file has them, or by a method that a request names."""
 
 import abc
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..io.deltas import with_gains
 from ..io.stored import Stored, read_together
 from ..io.weight import Weight
 from ..models.layers import Linear, Operand
@@ -79,10 +81,8 @@ class PackedWeight(QuantizedWeight):
             if scales is not None and piece.scale is not None:
                 scales.copy_(piece.scale)
 
-    def operand(self, raw: Tensor) -> Tensor:
-        if self.deltas and self.deltas[0].up.device != raw.device:  # They are needed at every step.
-            self.deltas = [delta.to(raw.device) for delta in self.deltas]
-        values = ops.empty(self.shape, self.dtype, raw.device)
+    def _blocks(self, raw: Tensor) -> Iterator[tuple[slice, Callable[[Tensor], Tensor]]]:
+        """Some rows at a time, each with what dequantises them into a flat tensor."""
         # Any 256 rows hold a whole number of GGUF's blocks.
         step = max(_VALUES_AT_ONCE // self.shape[1] // 256, 1) * 256
         first = 0
@@ -90,14 +90,28 @@ class PackedWeight(QuantizedWeight):
             for start in range(0, piece.shape[0], step):
                 rows = piece.rows(start, min(step, piece.shape[0] - start))
                 source = packed[start * len(packed) // piece.shape[0] :][: rows.packed_bytes]
-                target = values[first:][: rows.shape[0]]
-                wide = torch.empty_like(target, dtype=torch.float32) if self.deltas else target
-                rows.dequantize(source, None if scales is None else scales[start : start + step], wide.view(-1))
-                for delta in self.deltas:
-                    delta.add_to(wide, first)
-                if wide is not target:
-                    target.copy_(wide)
-                first += len(target)
+                own_scales = None if scales is None else scales[start : start + step]
+                yield slice(first, first + rows.shape[0]), functools.partial(rows.dequantize, source, own_scales)
+                first += rows.shape[0]
+
+    def _in_fp32(self, raw: Tensor) -> Iterator[tuple[int, Tensor]]:
+        for rows, dequantize in self._blocks(raw):
+            wide = raw.new_empty(rows.stop - rows.start, self.shape[1], dtype=torch.float32)
+            dequantize(wide.view(-1))
+            yield rows.start, wide
+
+    def operand(self, raw: Tensor) -> Tensor:
+        if not all(delta.is_ready_on(raw.device) for delta in self.deltas):  # They are needed at every step.
+            self.deltas = with_gains([delta.to(raw.device) for delta in self.deltas], self._in_fp32(raw), raw.device)
+        values = ops.empty(self.shape, self.dtype, raw.device)
+        if not self.deltas:
+            for rows, dequantize in self._blocks(raw):
+                dequantize(values[rows].view(-1))
+            return values
+        for first, wide in self._in_fp32(raw):
+            for delta in self.deltas:
+                delta.add_to(wide, first)
+            values[first:][: len(wide)] = wide
         return values
 
 
@@ -163,7 +177,8 @@ class StoredInt8Weight(Int8Weight):
         return group in GROUPS and all(piece.group == group and not piece.is_weight_only for piece in weight.pieces)
 
     def scratch_bytes(self, has_deltas: bool) -> int:
-        return super().scratch_bytes(has_deltas) * has_deltas
+        values = math.prod(self.shape)
+        return (values + 26 * min(values, 2**25)) * has_deltas
 
     def _read_stored(self, values: Tensor, scales: Tensor) -> None:
         read_together((piece.as_bytes(), target) for piece, target in self.targets(values.view(torch.uint8)))
@@ -181,10 +196,18 @@ class StoredInt8Weight(Int8Weight):
         self._read_stored(held.values, held.scales)
         held.scales.clamp_(min=SMALLEST_SCALE)
         generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(0)
+
+        def widened(rows: slice) -> Tensor:
+            return rotate(held.values[rows] * held.scales[rows], held.group)
+
+        deltas = with_gains(self.deltas, ((rows.start, widened(rows)) for rows in row_slices(held.values)), device)
+        rescales = any(delta.dora for delta in deltas)  # Only then does the change depend on the weight.
         for rows in row_slices(held.values):
-            change = torch.zeros_like(held.values[rows], dtype=torch.float32)
-            for delta in self.deltas:
+            change = widened(rows) if rescales else torch.zeros_like(held.values[rows], dtype=torch.float32)
+            for delta in deltas:
                 delta.add_to(change, rows.start)
+            if rescales:
+                change -= widened(rows)
             levels = rotate(change, held.group).div_(held.scales[rows]).add_(held.values[rows])
             lowest, highest = levels.aminmax(dim=1, keepdim=True)
             growth = torch.maximum(highest / 127, lowest / -128).clamp_(min=1)

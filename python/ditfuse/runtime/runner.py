@@ -15,6 +15,7 @@ from ..errors import RunError, first_line, is_out_of_memory, note
 from ..ops import _cards
 from . import checks, loras, memory, torch_settings
 from . import device as devices
+from .component import Component, ComponentSpec
 from .distributed.degrees import shard_layout
 from .distributed.mesh import DistributedMesh, Mesh
 from .family import Family
@@ -85,11 +86,14 @@ class Runner:
     def read_loras(self, selection: loras.Selection) -> loras.Loras:
         if not selection:
             return loras.Loras()
-        specs = [spec for spec in self.family.components if spec.is_dit]
+
+        def opened(spec: ComponentSpec) -> Component:
+            self.weights.add([spec])
+            return self.weights[spec.name]
+
         with self.working("setting a LoRA"):
-            self.weights.add(specs)
             self.family.check_loras([file for _, file in selection])
-            return loras.read(selection, [self.weights[spec.name] for spec in specs])
+            return loras.read(selection, self.family.components, opened)
 
     def set_lora(self, selection: loras.Selection) -> None:
         chosen = self.read_loras(selection)
@@ -133,14 +137,15 @@ class Runner:
 
     def encode(self, prompts: Sequence[str]) -> dict[str, Any]:
         """Their encodings, on the CPU. Prompts are tokenised every time, so that their notes are given every time."""
-        tokens = {prompt: self.family.tokenize(prompt) for prompt in dict.fromkeys(prompts)}
+        adapted = self.weights.setup.loras.text_digest  # The setup is that of the request whose turn it is.
+        keys = {prompt: (self.family.tokenize(prompt), adapted) for prompt in dict.fromkeys(prompts)}
         cache = self._encodings
-        if new := [key for key in dict.fromkeys(tokens.values()) if key not in cache]:
-            encodings = [tree_map_only(Tensor, Tensor.cpu, made) for made in self.family.encode(self.weights, new)]
-            cache.update(zip(new, encodings, strict=True))
-        for key in tokens.values():
+        if new := [key for key in dict.fromkeys(keys.values()) if key not in cache]:
+            made = self.family.encode(self.weights, [tokens for tokens, _ in new])
+            cache.update(zip(new, [tree_map_only(Tensor, Tensor.cpu, encoding) for encoding in made], strict=True))
+        for key in keys.values():
             cache.move_to_end(key)
-        found = {prompt: cache[key] for prompt, key in tokens.items()}
+        found = {prompt: cache[key] for prompt, key in keys.items()}
         while len(cache) > self.family.remembered_prompts:
             cache.popitem(last=False)
         return found
