@@ -26,7 +26,7 @@ SAME_NAME = (
 )
 MODEL_IDS = {
     **{name: name for name in SAME_NAME},
-    "FastWan2.2-TI2V-5B-FullAttn": "FastWan2.2-TI2V-5B",
+    "FastWan2.2-TI2V-5B-FullAttn": "Wan2.2-TI2V-5B",
     "Qwen-Image-2512": "Qwen-Image",
     "FLUX.2-klein-4B": "FLUX.2-klein",
     "FLUX.2-klein-9B": "FLUX.2-klein",
@@ -115,8 +115,13 @@ def test_a_folder(stand_ins, name):
     assert opened(stand_ins.pipeline(name))[0] == MODEL_IDS[name]
 
 
-def test_folders_that_need_more(stand_ins):
+def test_fine_tunes_have_their_own_defaults(stand_ins):
+    with ditfuse.load(stand_ins.pipeline("FastWan2.2-TI2V-5B-FullAttn"), **OFFLOADED) as pipeline:
+        assert pipeline.defaults.dmd_denoising_steps == (1000, 757, 522)
     assert opened(stand_ins.pipeline("Qwen-Image-2512"), model_id="Qwen-Image-2512")[0] == "Qwen-Image-2512"
+
+
+def test_trained_gates_are_refused_by_name(stand_ins):
     with pytest.raises(InputError, match="sparse-attention gates"):
         opened(stand_ins.pipeline(REFUSED))
 
