@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from .. import __version__
 from ..errors import InputError, suggestion
-from ..io.text import read_mapping, read_prompts
+from ..io.text import read_options, read_prompts
 from ..options import (
     QUALITIES,
     ApproximateOptions,
@@ -31,9 +31,9 @@ from ..options import (
     refuse,
 )
 from ..options.parsers import boolean, choice, nonblank, number
+from ..options.parsers import path as _path
 from ..options.unsupported import UNSUPPORTED
 from ..serve.options import KEY_VARIABLE, AccessOptions, Limits, ServeOptions
-from ..serve.options import path as _path
 
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "2k": (2560, 1440), "4k": (3840, 2160)}
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
@@ -252,8 +252,8 @@ def read_service(flags: dict[str, Any]) -> Service:
 
 def _read_config(path: Path) -> dict[str, Any]:
     stored: dict[str, Any] = {}
-    for key, value in read_mapping(path).items():
-        name = key.lstrip("-").replace("-", "_")
+    for key, value in read_options(path).items():
+        name = key.strip().lstrip("-").replace("-", "_")
         name = SYNONYMS.get(name, name)
         if name == "config":
             raise InputError(f"{path} cannot name another config file")

@@ -1,25 +1,22 @@
-"""Text files that people write: prompt lists and configs."""
+"""Text files that people write: prompt lists, shot lists and configs."""
 
-import codecs
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 
 MAX_BYTES = 16 * 2**20
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Once YAML's aliases are followed.
+MAX_CHARACTERS = 4 * MAX_BYTES
+MAX_VALUES = 1_000_000
+YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, with any line ends. Other encodings are not guessed."""
+    """UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -28,13 +25,13 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8"))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8") from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
-    # Files joined with `cat` have marks in the middle too, and DOS tools end a file with Ctrl-Z.
+    # Files joined with `cat` have byte-order marks in the middle too, and DOS tools end a file with Ctrl-Z.
     return re.sub("\r\n?", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
 
 
@@ -46,34 +43,72 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A JSON object, or a YAML mapping if the name ends in .yaml or .yml. A repeated key is an error."""
-
-    def unique(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-        mapping = {}
-        for key, value in pairs:
-            if str(key) in mapping:
-                raise InputError(f"{path} sets {key!r} twice")
-            mapping[str(key)] = value
-        return mapping
-
+def read_mapping(path: Path, **hooks: Any) -> dict[str, Any]:
+    """A JSON object. A repeated key is an error. `hooks` are json.loads's."""
     text = read_text(path)
-    if path.suffix.lower() in (".yaml", ".yml"):
-        import yaml
-
-        class Loader(yaml.SafeLoader):
-            pass
-
-        Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: unique(loader.construct_pairs(node, True)))
-        try:
-            content = yaml.load(text, Loader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
-    else:
-        try:
-            content = json.loads(text, object_pairs_hook=unique)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from None
+    try:
+        content = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, path), **hooks)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise _syntax_error(path, "JSON", str(error), text, getattr(error, "pos", None)) from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a mapping of names to values")
     return content
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """Options from JSON, or from YAML if the name says so. Values stay as written, for the flags' parsers to read."""
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        # Only JSON takes 1e3 for a whole number.
+        return read_mapping(path, parse_int=str, parse_float=lambda text: text if "." in text else float(text))
+    import yaml
+
+    text = read_text(path)
+    try:
+        # Only the syntax tree: YAML's own types would make 83 of 0123, and True of a prompt that is "yes".
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = f"{error.problem}: line {mark.line + 1}" if mark else first_line(error)  # type: ignore[union-attr]
+        raise _syntax_error(path, "YAML", problem, text, mark and mark.index) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise _syntax_error(path, "as options", "it must hold a mapping of names to values", text)
+    characters = values = 0
+
+    def scalar(node: Any) -> str | None:
+        nonlocal characters, values
+        if not isinstance(node, yaml.ScalarNode) or not node.tag.startswith("tag:yaml.org,2002:"):
+            problem = "a value must be text, a number or a flat list of them; put quotes round text that has : { [ or !"
+            raise InputError(f"{path}, line {node.start_mark.line + 1}: {problem}")
+        characters += len(node.value)
+        values += 1
+        if characters > MAX_CHARACTERS or values > MAX_VALUES:
+            raise InputError(f"{path} expands past the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
+        return None if node.tag.endswith(":null") else node.value
+
+    def value(node: Any) -> Any:
+        return list(map(scalar, node.value)) if isinstance(node, yaml.SequenceNode) else scalar(node)
+
+    return _unique(((str(scalar(key)), value(node)) for key, node in root.value), path)
+
+
+def _syntax_error(path: Path, kind: str, problem: str, text: str, position: int | None = None) -> InputError:
+    if not text.strip():
+        return InputError(f"{path} is empty; it must hold a mapping of names to values")
+    # Text copied from a web page has these, and no editor shows them.
+    if pasted := re.search("(^ *|:)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        problem += f" (line {line} has a no-break space; type a plain one)"
+    elif position is not None:
+        problem += f", at {text[position : position + 20]!r}"
+    return InputError(f"{path} is not valid {kind}: {problem}")
+
+
+def _unique(pairs: Iterable[tuple[str, Any]], path: Path) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise InputError(f"{path} sets {key!r} twice")
+        mapping[key] = value
+    return mapping

@@ -1,10 +1,14 @@
 """Turns what a user gave into an option's value. Like the options, this must not import torch."""
 
+import contextlib
 import itertools
 import numbers
 import os
 import re
+import reprlib
 from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 MAX_TEXT = 100_000
@@ -14,18 +18,46 @@ TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no":
 Parser = Callable[[Any], Any]
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, value: int, level: int) -> str:
+        # Python refuses to print an integer of thousands of digits.
+        return repr(value) if abs(value) < 10**60 else "a number of over 60 digits"
+
+
+def shown(value: Any) -> str:
+    """At most 60 characters for a message, however large or deep the value is."""
+    brief = _Brief()
+    brief.maxlevel = 2
+    brief.maxstring = brief.maxother = 1000
+    words = brief.repr(value)
+    return words if len(words) <= 60 else words[:57] + "..."
+
+
+def _word(value: Any) -> str:
+    return (shown(value) if isinstance(value, (list, tuple, dict)) or type(value) is int else str(value)).lower()
+
+
+def means(value: Any, word: str) -> bool:
+    """Whether `value` is `word`, or another spelling of that number or truth value."""
+    for parse in (boolean, number(-(2**63), 2**63)):
+        with contextlib.suppress(ValueError):
+            if parse(value) == parse(word):
+                return True
+    return _word(value) == word
+
+
 def boolean(value: Any) -> bool:
-    if str(value).lower() not in TRUTH:
+    if _word(value) not in TRUTH:
         raise ValueError("true or false")
-    return TRUTH[str(value).lower()]
+    return TRUTH[_word(value)]
 
 
 def text(value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or len(value) > MAX_TEXT:
         raise ValueError(f"text of at most {MAX_TEXT:,} characters")
-    if any("\ud800" <= character <= "\udfff" or character == "\0" for character in value):
-        raise ValueError("valid UTF-8 text")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("valid UTF-8 text, with no NUL character")
     return value
 
 
@@ -35,6 +67,28 @@ def nonblank(value: Any) -> str:
     return text(value)
 
 
+def path(value: Any) -> Path:
+    given = nonblank(value)
+    first = re.split(r"[/\\]", given)[0]
+    if first.startswith("~") and first != "~" and not os.path.isdir(os.path.expanduser(first)):
+        raise ValueError("a path whose ~user has a home folder here; write ./~ for a name that starts with ~")
+    return Path(os.path.expanduser(given))
+
+
+def _numeral(written: str, whole: bool) -> Any:
+    """Leading zeros mean nothing. A whole number is exact, and may be written as 9.0."""
+    if re.match(r"\s*[-+]?0[xb]", written):
+        return int(written, 0)
+    if not whole:
+        return float(written)
+    if "." not in written:
+        return int(written)
+    exact = Decimal(written)
+    if exact.adjusted() > 60 or exact != exact.to_integral_value():
+        raise ValueError
+    return int(exact)
+
+
 def number(low: float, high: float, whole: bool = False) -> Parser:
     accepted = f"a {'whole ' * whole}number from {low} to {high}"
 
@@ -42,10 +96,11 @@ def number(low: float, high: float, whole: bool = False) -> Parser:
         try:
             if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
                 raise ValueError
-            parsed = int(value) if whole else float(value)  # type: ignore[arg-type]
-            if parsed != parsed or (not isinstance(value, str) and parsed != value):
+            given = _numeral(value, whole) if isinstance(value, str) else value
+            parsed = int(given) if whole else float(given)  # type: ignore[arg-type]
+            if parsed != given:
                 raise ValueError
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             raise ValueError(accepted) from None
         if not low <= parsed <= high:
             raise ValueError(f"{accepted} (nearest: {min(max(parsed, low), high)})")
@@ -56,7 +111,10 @@ def number(low: float, high: float, whole: bool = False) -> Parser:
 
 def choice(*names: str, **synonyms: str) -> Parser:
     def parse(value: Any) -> str:
-        name = synonyms.get(str(value).lower(), str(value).lower())
+        word = _word(value)
+        if word in TRUTH and word not in names:
+            word = str(TRUTH[word]).lower()
+        name = synonyms.get(word, word)
         if name not in names:
             raise ValueError(f"one of {', '.join(names)}")
         return name
@@ -75,11 +133,12 @@ def several(parse: Parser) -> Parser:
 
 
 def byte_count(value: Any) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b)?|(b))?", str(value).strip().lower())
-    if not found or isinstance(value, bool) or not 0 < float(found[1]) < 2**63:
+    digits = r"\d+(?:_\d+)*"
+    numeral = rf"0x[\da-f]{{1,16}}|\+?(?:{digits}(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
+    found = re.fullmatch(rf"({numeral}) *(?:([kmgt])(i?b)?|(b))?", _word(value).strip())
+    if not found or not 0 < (amount := _numeral(found[1], whole=False)) < 2**63:
         raise ValueError("an amount such as 12GB or 500MiB")
-    amount = float(found[1])
-    unit = found[2] or ("g" if float(found[1]) <= 4096 and not found[4] else " ")
+    unit = found[2] or ("g" if amount <= 4096 and not found[4] else " ")
     return max(int(amount * (1000 if found[3] == "b" else 1024) ** " kmgt".index(unit)), 1)
 
 
@@ -99,4 +158,4 @@ def timesteps(value: Any) -> tuple[float, ...]:
 
 def factor(value: Any) -> float:
     """A number, where true is 1 and false is 0."""
-    return float(TRUTH[str(value).lower()]) if str(value).lower() in TRUTH else number(0, 100)(value)
+    return float(TRUTH[_word(value)]) if _word(value) in TRUTH else number(0, 100)(value)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from ..io.text import read_mapping, read_prompts
-from ..options import MAX_BLOCKS, SamplingOptions, label, parse_options
+from ..io.text import YAML_SUFFIXES, read_options, read_prompts
+from ..options import MAX_BLOCKS, SamplingOptions, label, parse_options, parse_value, parsers
 
 _LISTS = ("block_prompts", "shot_prompts", "shot_durations")
 
@@ -15,7 +15,8 @@ _LISTS = ("block_prompts", "shot_prompts", "shot_durations")
 def resolve(options: SamplingOptions, blocks: int | None) -> SamplingOptions:
     """The options with any file read, and a duration for every shot. `blocks` is the video's length, if it was set."""
     if options.shots_path:
-        options = dataclasses.replace(_with_file(options, Path(options.shots_path).expanduser()), shots_path=None)
+        file = parse_value("shots_path", parsers.path, options.shots_path)
+        options = dataclasses.replace(_with_file(options, file), shots_path=None)
     shots = options.shot_prompts or ()
     if shots and options.block_prompts:
         raise InputError("give either --block-prompts or --shot-prompts")
@@ -61,9 +62,9 @@ def _with_file(options: SamplingOptions, path: Path) -> SamplingOptions:
     for name in _LISTS:
         if getattr(options, name):
             raise InputError(f"give either --shots-path or {label(name)}")
-    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
+    if path.suffix.lower() not in (".json", *YAML_SUFFIXES):
         return parse_options(options, {"block_prompts": read_prompts(path)})
-    content = read_mapping(path)
+    content = read_options(path)
     if not any(content.values()) or content.keys() - set(_LISTS):
         raise InputError(f"{path} must hold block_prompts, or shot_prompts with or without shot_durations")
     return parse_options(options, content)

@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..options import MAX_SIDE, option
-from ..options.parsers import MAX_TEXT, boolean, byte_count, choice, nonblank, number
+from ..options.parsers import MAX_TEXT, boolean, byte_count, choice, nonblank, number, path
 
 KEY_VARIABLE = "DITFUSE_API_KEY"
-
-
-def path(value: Any) -> Path:
-    return Path(nonblank(value)).expanduser()
 
 
 def _key(value: Any) -> str:
