@@ -1,13 +1,17 @@
 import http.server
 import io
+import struct
 import threading
 import time
+import warnings
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin, features
 
 from ditfuse import InputError
+from ditfuse.errors import DitfuseWarning
 from ditfuse.io import images
 from ditfuse.options import SamplingOptions
 from ditfuse.runtime.request import parse_request
@@ -70,7 +74,127 @@ def test_a_colour_profile_is_followed_unless_damaged():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"tXYZ").replace(b"gXYZ", b"rXYZ").replace(b"tXYZ", b"gXYZ")
     assert np.abs(seen(Image.new("RGB", (1, 1), "lime"), icc_profile=swapped) - RED).max() < 4
-    assert seen(Image.new("RGB", (1, 1), "red"), icc_profile=b"junk").tolist() == [[RED]]
+    with pytest.warns(DitfuseWarning, match="the colour profile of .* cannot be read, and is ignored"):
+        assert seen(Image.new("RGB", (1, 1), "red"), icc_profile=b"junk").tolist() == [[RED]]
+
+
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8))
+SIDEWAYS = (0x0112, 3, 1, 6)
+XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+HUGE = zlib.compress(b"workflow " * 140_000)
+
+
+def exif_of(*entries):
+    """Each is a tag, a type, a count, and a value or an offset."""
+    return (
+        b"II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(struct.pack("<HHII", *e) for e in entries) + bytes(4)
+    )
+
+
+def chunk(kind, body, checksum=None):
+    return struct.pack(">I4s", len(body), kind) + body + struct.pack(">I", checksum or zlib.crc32(kind + body))
+
+
+def png_with(*chunks, at=33):
+    data = encoded(PHOTO)
+    return data[:at] + b"".join(chunks) + data[at:]
+
+
+def jpeg_with(*segments):
+    data = encoded(PHOTO, "JPEG")
+    return (
+        data[:2] + b"".join(struct.pack(">BBH", 255, 224 + n, len(body) + 2) + body for n, body in segments) + data[2:]
+    )
+
+
+def tiff_with(*entries, **options):
+    data = encoded(PHOTO, "TIFF", **options)
+    (start,) = struct.unpack_from("<I", data, 4)
+    own = struct.iter_unpack("<HHII", data[start + 2 :][: 12 * data[start]])
+    return data[:4] + struct.pack("<I", len(data)) + data[8:] + exif_of(*sorted([*own, *entries]))[8:]
+
+
+def notes_and_pixels(source):
+    """Any warning but our own is an error, and nothing of Pillow's or Python's is left changed."""
+
+    def settings():
+        limits = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY, Image.MAX_IMAGE_PIXELS
+        return limits, ImageFile.LOAD_TRUNCATED_IMAGES, list(warnings.filters)
+
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("error")
+        warnings.simplefilter("always", DitfuseWarning)
+        before = settings()
+        image = images.decode(source, "x") if isinstance(source, bytes) else images.load(source)
+        assert settings() == before
+    return len(notes), np.array(image)
+
+
+TURN = chunk(b"eXIf", exif_of(SIDEWAYS))
+APP1_TURN = (1, b"Exif\0\0" + exif_of(SIDEWAYS))
+# name: (the file, whether it is turned, whether a note says that something was ignored)
+BAD_METADATA = {
+    "PNG junk EXIF": (png_with(chunk(b"eXIf", b"junk junk")), False, True),
+    "PNG EXIF that is not hex": (png_with(chunk(b"tEXt", b"Raw profile type exif\0\nexif\n2\nzz")), False, True),
+    "PNG EXIF with a bad checksum": (png_with(chunk(b"eXIf", exif_of(SIDEWAYS), 1)), False, True),
+    "PNG long text": (png_with(chunk(b"zTXt", b"workflow\0\0" + HUGE), TURN), True, False),
+    "PNG long text after the pixels": (png_with(chunk(b"iTXt", b"k\0\1\0\0\0" + HUGE), TURN, at=-12), True, False),
+    "PNG long XMP": (png_with(chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + HUGE), TURN), True, True),
+    "PNG long profile": (png_with(chunk(b"iCCP", b"p\0\0" + HUGE), TURN), True, True),
+    "PNG text with a bad checksum": (png_with(chunk(b"tEXt", b"k\0v", 1), TURN), True, False),
+    "PNG text under Pillow's own name": (png_with(chunk(b"tEXt", b"transparency\0yes")), False, False),
+    "PNG short chunks": (png_with(chunk(b"pHYs", b"1"), chunk(b"gAMA", b""), chunk(b"sRGB", b"")), False, False),
+    "PNG good XMP": (png_with(chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + XMP), chunk(b"sRGB", b"")), True, False),
+    "JPEG junk EXIF": (jpeg_with((1, b"Exif\0\0junk junk")), False, True),
+    "JPEG tag of a wrong type": (jpeg_with((1, b"Exif\0\0" + exif_of(SIDEWAYS, (0x011A, 2, 2, 65)))), True, False),
+    "JPEG pointer to nowhere": (jpeg_with((1, b"Exif\0\0" + exif_of(SIDEWAYS, (0x8769, 4, 1, 10**6)))), True, False),
+    "JPEG short profile": (jpeg_with((2, b"ICC_PROFILE\0"), APP1_TURN), True, True),
+    "JPEG short segments": (jpeg_with((0, b"JFIF"), (13, b"Photoshop 3.0\08BIM\4\4"), APP1_TURN), True, False),
+    "JPEG junk MPF": (jpeg_with((2, b"MPF\0junk junk"), APP1_TURN), True, False),
+    "WEBP junk EXIF": (encoded(PHOTO, "WEBP", exif=b"junk junk"), False, True),
+    "WEBP junk XMP": (encoded(PHOTO, "WEBP", xmp=b"\xff\0<"), False, False),
+    "TIFF text past the end": (tiff_with((270, 2, 99, 10**6), SIDEWAYS), True, False),
+    "TIFF pointers to nowhere": (tiff_with((34665, 2, 2, 65), (40965, 4, 1, 10**6), SIDEWAYS), True, False),
+    "TIFF resolution as text": (tiff_with((282, 2, 2, 65), (283, 2, 2, 65), (296, 3, 1, 3)), False, False),
+    "TIFF XMP as a number": (tiff_with((700, 4, 1, 7), compression="tiff_lzw"), False, True),
+}
+
+
+@pytest.mark.parametrize("name", BAD_METADATA)
+def test_bad_metadata_never_costs_the_picture(name):
+    data, turned, noted = BAD_METADATA[name]
+    clean = np.array(Image.open(io.BytesIO(encoded(PHOTO, name.split()[0]))))
+    notes, pixels = notes_and_pixels(data)
+    assert np.array_equal(pixels, np.rot90(clean, -1) if turned else clean)
+    assert notes == noted
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["PNG junk EXIF", "PNG long text after the pixels", "PNG text under Pillow's own name", "TIFF pointers to nowhere"],
+)
+def test_nor_in_an_image_that_the_caller_opened(name):
+    data = BAD_METADATA[name][0]
+    assert np.array_equal(notes_and_pixels(Image.open(io.BytesIO(data)))[1], notes_and_pixels(data)[1])
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="this Pillow reads no AVIF")
+def test_an_avif_with_junk_exif_is_still_turned():
+    data = encoded(PHOTO, "AVIF", exif=exif_of((0x010F, 2, 2, 65), SIDEWAYS))
+    clean = notes_and_pixels(data)[1]
+    assert clean.shape == (24, 16, 3) and data.count(b"II*\0") == 1
+    assert np.array_equal(notes_and_pixels(data.replace(b"II*\0", b"junk"))[1], clean)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
+def test_every_orientation_is_pillows(kind):
+    for orientation in range(10):
+        data = encoded(PHOTO, kind, exif=b"Exif\0\0" + exif_of((0x0112, 3, 1, orientation)))
+        assert np.array_equal(images.decode(data, "x"), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+def test_an_animation_gives_its_first_frame():
+    assert np.array_equal(seen(PHOTO, save_all=True, append_images=[ImageOps.flip(PHOTO)]), PHOTO)
 
 
 def size_and_picture(image, **given):
@@ -111,8 +235,11 @@ def test_broken_and_absurd_images(tmp_path, monkeypatch):
         (tmp_path / "image.png").write_bytes(data)
         with pytest.raises(InputError, match=message):
             images.load(str(tmp_path / "image.png"))
-    with pytest.raises(InputError, match="cannot read the image"):
-        images.load(str(tmp_path))
+    for path in (str(tmp_path), "~no-such-user/a.png"):
+        with pytest.raises(InputError, match="cannot read the image"):
+            images.load(path)
+    with pytest.raises(InputError, match="cut off or damaged"):
+        images.load(Image.open(io.BytesIO(noise[:2000])))
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

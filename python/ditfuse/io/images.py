@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import queue
 import re
 import threading
@@ -9,12 +10,13 @@ import time
 import urllib.parse
 import urllib.request
 import warnings
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, note
+from .image_metadata import without_unreadable
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 80_000_000
@@ -22,6 +24,15 @@ TIMEOUT_SECONDS = 30.0
 BACKGROUND = "white"
 # Pillow opens others too, some by starting another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_url(source: str) -> bool:
@@ -38,27 +49,54 @@ def describe(source: "str | Image.Image") -> str:
 def load(source: "str | Image.Image") -> Image.Image:
     if isinstance(source, str):
         return decode(_fetch(source) if is_url(source) else _read(source), describe(source))
-    return _as_seen(source, describe(source))
+    file = getattr(source, "fp", None)  # Pillow keeps it until the pixels have been read.
+    try:
+        return _as_seen(source, describe(source))
+    except InputError:
+        if file is None or file.closed or source.tell():
+            raise
+    file.seek(0)  # Pillow may have stopped at metadata that follows the pixels.
+    return decode(file.read(MAX_BYTES + 1), describe(source))
 
 
 def decode(data: bytes, label: str) -> Image.Image:
     if len(data) > MAX_BYTES:
         raise InputError(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    Image.init()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        image, lost = open_header(data)
     except Image.DecompressionBombError:
         raise InputError(f"{label} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception:  # Each decoder has its own way to fail.
         raise InputError(f"{label} is not an image in one of these formats: {', '.join(_FORMATS)}") from None
-    return _as_seen(image, label)
+    seen = _as_seen(image, label)
+    if lost:
+        _note_unreadable(label, "EXIF, XMP or colour profile")
+    return seen
+
+
+def open_header(data: bytes, formats: Sequence[str] = _FORMATS) -> tuple[Image.Image, bool]:
+    """No pixel is decoded yet. The flag says that metadata which matters was left out. Raises Pillow's errors."""
+    Image.init()
+    with _pillow_quiet():
+        readable, lost = without_unreadable(data)
+        return Image.open(io.BytesIO(readable), formats=[name for name in formats if name in Image.OPEN]), lost
+
+
+@contextlib.contextmanager
+def _pillow_quiet() -> Iterator[None]:
+    """It warns of odd metadata and of large pictures, which under `-W error` would cost the picture."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def _note_unreadable(label: str, what: str) -> None:
+    note(f"the {what} of {label} cannot be read, and is ignored")
 
 
 def _read(path: str) -> bytes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the image {path}: {error.strerror} (give a file or an http(s) URL)") from None
@@ -100,15 +138,31 @@ def _fetch(url: str) -> bytes:
 def _as_seen(image: Image.Image, label: str) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise InputError(f"{label} is {image.width} x {image.height}; the limit is 1 to {MAX_PIXELS:,} pixels")
+    unreadable: list[str] = []
     try:
-        image.load()
-        image = _eight_bit(ImageOps.exif_transpose(image))
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-        flat = Image.new("RGB", image.size, BACKGROUND)
-        flat.paste(_srgb(image), mask=alpha)
-        return flat
+        with _pillow_quiet():
+            image.load()
+            image = _eight_bit(_upright(image, unreadable))
+            alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+            flat = Image.new("RGB", image.size, BACKGROUND)
+            flat.paste(_srgb(image, unreadable), mask=alpha)
     except Exception as error:  # As in `decode`.
         raise InputError(f"{label} is cut off or damaged: {first_line(error)}") from None
+    for what in unreadable:
+        _note_unreadable(label, what)
+    return flat
+
+
+def _upright(image: Image.Image, unreadable: list[str]) -> Image.Image:
+    """ImageOps.exif_transpose also writes the other tags out again, and fails on any that is malformed."""
+    try:
+        Image.Exif().load(image.info.get("exif") or b"")  # A JPEG has already tried this, and hidden the failure.
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # As in `decode`.
+        unreadable.append("EXIF")
+        orientation = None
+    method = _UPRIGHT.get(orientation or 1)
+    return image if method is None else image.transpose(method)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -123,19 +177,21 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return grey
 
 
-def _srgb(image: Image.Image) -> Image.Image:
+def _srgb(image: Image.Image, unreadable: list[str]) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode not in ("RGB", "CMYK", "L"):
         image = image.convert("RGBA").convert("L" if image.mode == "LA" else "RGB")
     if profile:
         # Viewers ignore a profile that is damaged or does not fit, and so do we.
-        with contextlib.suppress(Exception):
+        try:
             from PIL import ImageCms
 
             converted = ImageCms.profileToProfile(
                 image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
             )
             image = converted or image
+        except Exception:  # As in `decode`.
+            unreadable.append("colour profile")
     return image.convert("RGB")
 
 
