@@ -1,18 +1,17 @@
-import fnmatch
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse import InputError
+from ditfuse.errors import DitfuseWarning
+from ditfuse.io.checkpoint import Checkpoint
 from ditfuse.io.stored import Stored
-from ditfuse.options import EngineOptions
-from ditfuse.pipelines import open_pipeline
 from support.checkpoints import edit_json as edit
+from support.hub import as_variant
 from support.inside import dit_of
 
 BIAS = "blocks.1.attn1.to_k.bias"
@@ -85,42 +84,53 @@ def test_weights_land_in_their_own_dtypes(tiny_wan):
     assert dit.blocks[1].modulation.dtype == dit.time_projection.weight.dtype == torch.float32
 
 
-def test_a_hub_id_fetches_configs_first_and_only_what_is_needed(own_wan, tmp_path, monkeypatch):
-    needed = {path.relative_to(own_wan) for path in own_wan.rglob("*.*")}
-    for extra in (
-        "README.md",
-        "assets/demo.mp4",
-        "transformer/model.bin",
-        "vae/diffusion_pytorch_model.fp16.safetensors",
-    ):
-        (own_wan / extra).parent.mkdir(exist_ok=True)
-        (own_wan / extra).write_text("unwanted")
-    snapshot, revisions = tmp_path / "0123abcd", []
-
-    def download(repo_id, revision, allow_patterns):
-        revisions.append(revision)
-        for path in own_wan.rglob("*.*"):
-            if any(fnmatch.fnmatch(path.relative_to(own_wan), pattern) for pattern in allow_patterns):
-                (snapshot / path.relative_to(own_wan)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, snapshot / path.relative_to(own_wan))
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    pipeline = open_pipeline("someone/tiny-wan", EngineOptions(revision="v1"))
-    pipeline.check(["cat"])
-    assert not list(snapshot.rglob("*.safetensors"))
-    pipeline.prepare()
-    assert {path.relative_to(snapshot) for path in snapshot.rglob("*.*")} == needed
-    assert (revisions[0], set(revisions[1:])) == ("v1", {"0123abcd"})
+@pytest.mark.parametrize(
+    "index", ["safetensors.index.{}.json", "safetensors.{}.index.json", "{}.safetensors.index.json"]
+)
+def test_a_folder_with_only_a_variant(tiny_wan, own_wan, index, recwarn):
+    as_variant(own_wan, "bf16", index)
+    assert all(".bf16" in file.name for file in own_wan.rglob("*.safetensors"))
+    request = {"height": 16, "width": 16, "num_frames": 1, "num_inference_steps": 1}
+    expected, output = (ditfuse.load(folder).generate("cat", **request) for folder in (tiny_wan, own_wan))
+    assert torch.equal(output.latents, expected.latents) and (output.frames == expected.frames).all()
+    assert not [warning for warning in recwarn if "weights of" in str(warning.message)]
 
 
-def test_a_hub_id_loads_offline_from_the_cache(tiny_wan, tmp_path, monkeypatch):
-    repo = tmp_path / "models--someone--tiny-wan"
-    shutil.copytree(tiny_wan, repo / "snapshots" / ("a" * 40))
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text("a" * 40)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    output = ditfuse.load("someone/tiny-wan").generate("cat", height=16, width=16, num_frames=1, num_inference_steps=1)
-    assert output.settings["model_path"] == "someone/tiny-wan"
-    with pytest.raises(InputError, match="someone/absent is not a folder here, and the Hub did not supply it"):
-        ditfuse.load("someone/absent")
+def test_the_choice_among_variants(tmp_path, recwarn):
+    def chosen(*variants):
+        for variant in variants:
+            (tmp_path / f"model{variant}.safetensors").touch()
+        return [file.name for file in Checkpoint(tmp_path).weight_files("")]
+
+    assert chosen(".ema") == ["model.ema.safetensors"]
+    with pytest.raises(InputError, match=r"only variants \(ema, non_ema\)"):
+        chosen(".non_ema")
+    for variant in ("fp16", "bf16", "fp32"):
+        with pytest.warns(DitfuseWarning, match=f"the {variant} weights of .* are used, and not the .*ema"):
+            assert chosen(f".{variant}") == [f"model.{variant}.safetensors"]
+    assert chosen("") == ["model.safetensors"] and not recwarn
+
+
+def test_an_index_whose_shards_were_never_downloaded_gives_way(own_wan):
+    index = next(own_wan.glob("transformer/*index.json"))
+    plain = index.read_text()
+    as_variant(own_wan, "fp16")
+    index.write_text(plain)
+    with pytest.warns(DitfuseWarning, match="the fp16 weights of .*transformer are used, and not the plain ones"):
+        files = Checkpoint(own_wan).weight_files("transformer")
+    assert files == sorted(own_wan.glob("transformer/*.safetensors")) and len(files) > 1
+
+
+def test_a_replacing_folder_needs_no_config_or_usual_name(tiny_wan, own_wan):
+    checkpoint = Checkpoint(tiny_wan)
+    (own_wan / "transformer/config.json").unlink()
+    part = checkpoint.part("transformer", str(own_wan / "transformer"))
+    assert part.files() == sorted(own_wan.glob("transformer/*.safetensors"))
+    assert part.config == checkpoint.config("transformer")
+    for shard in own_wan.glob("vae/diffusion*"):
+        shard.unlink()
+    (file := own_wan / "vae/mine.safetensors").touch()
+    assert checkpoint.part("vae", str(own_wan)).files() == checkpoint.part("vae", str(file.parent)).files() == [file]
+    shutil.rmtree(file.parent)
+    with pytest.raises(InputError, match="has no vae folder"):
+        checkpoint.part("vae", str(own_wan))

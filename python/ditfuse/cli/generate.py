@@ -32,6 +32,7 @@ from ..runtime.request import Request
 from ..runtime.trace import TraceRequest, trace_path
 from .arguments import Job, OutputOptions
 from .progress import Progress
+from .stderr import hub_log_level
 
 PERF_FORMAT_VERSION = 1
 # Of a request's outputs, this many have their destinations checked before the work, and the rest as they come.
@@ -53,7 +54,7 @@ def generate(job: Job) -> None:
         if talks:
             print(line, file=sys.stderr)
 
-    with open_pipeline(job.model_path, engine) as pipeline:
+    with hub_log_level(flags.log_level if first else "error"), open_pipeline(job.model_path, engine) as pipeline:
         request = _checked_request(job, pipeline, folder)
         options = request.options
         files = _checked_files(request, flags, folder) if first else None

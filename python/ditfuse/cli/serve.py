@@ -9,6 +9,7 @@ import sys
 from ..errors import InputError
 from ..serve.listening import listen, url
 from .arguments import Service
+from .stderr import hub_log_level
 
 log = logging.getLogger("ditfuse.serve")
 
@@ -39,6 +40,7 @@ def _load_and_serve(service: Service) -> None:
         raise InputError("the server starts its own ranks; run it without torchrun, and give --num-gpus")
     options = service.options
     with (
+        hub_log_level(options.log_level),
         open_pipeline(service.model_path, service.engine) as pipeline,
         contextlib.closing(Store(options.output_path, options.max_disk, options.max_stored_jobs)) as store,
     ):

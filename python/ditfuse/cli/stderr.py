@@ -1,8 +1,9 @@
-"""Progress and notes are never worth a run, so a stderr that is closed or broken only silences them."""
+"""What reaches stderr. Progress and notes are never worth a run, so a closed or broken one only silences them."""
 
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -38,3 +39,27 @@ def tolerant_stderr() -> Any:
     os.dup2(null.fileno(), 2)
     os.set_inheritable(2, True)
     return null
+
+
+@contextlib.contextmanager
+def hub_log_level(level: str) -> Iterator[None]:
+    """Holds the Hub's client to --log-level: here by its switches, and in the ranks by its variables."""
+    from huggingface_hub import utils
+    from huggingface_hub.utils import logging
+
+    with contextlib.ExitStack() as undo:
+
+        def export(name: str, value: str) -> None:
+            os.environ[name] = value
+            undo.callback(os.environ.pop, name)
+
+        if level != "info" and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            export("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+            if not utils.are_progress_bars_disabled():
+                utils.disable_progress_bars()
+                undo.callback(utils.enable_progress_bars)
+        if level == "error" and "HF_HUB_VERBOSITY" not in os.environ:
+            export("HF_HUB_VERBOSITY", "error")
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        yield
