@@ -161,6 +161,12 @@ def test_any_value_can_be_shown():
     assert len(parsers.shown(nested)) == len(parsers.shown(DIGITS)) == 60
 
 
+def test_spellings_of_one_value():
+    same = [("0.00", "0"), ("01", "1"), (1.0, "1"), ("On", "true"), (0, "false"), ("AUTO", "auto")]
+    different = [("true", "1"), ("0.1", "0"), ("no", "true"), (10**5000, "1"), ("manual", "auto")]
+    assert all(parsers.means(*pair) for pair in same) and not any(parsers.means(*pair) for pair in different)
+
+
 def shots_in(file, text):
     Path(file).write_text(text)
     options = shots.resolve(SamplingOptions(shots_path=file), None)

@@ -1,6 +1,5 @@
 """Turns what a user gave into an option's value. Like the options, this must not import torch."""
 
-import contextlib
 import itertools
 import numbers
 import os
@@ -39,11 +38,11 @@ def _word(value: Any) -> str:
 
 def means(value: Any, word: str) -> bool:
     """Whether `value` is `word`, or another spelling of that number or truth value."""
-    for parse in (boolean, number(-(2**63), 2**63)):
-        with contextlib.suppress(ValueError):
-            if parse(value) == parse(word):
-                return True
-    return _word(value) == word
+    parse = number(0, 2**53) if word.isdigit() else boolean if word in TRUTH else _word
+    try:
+        return bool(parse(value) == parse(word))
+    except ValueError:
+        return False
 
 
 def boolean(value: Any) -> bool:
