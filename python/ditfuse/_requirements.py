@@ -17,6 +17,7 @@ RUNNER = (
     "psutil",
     "pyyaml",
     "safetensors",
+    "tokenizers",
     "tqdm",
     "transformers",
 )

@@ -152,12 +152,14 @@ VIDEO = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 3}
 FROM_IMAGE = {**VIDEO, "image_path": picture()}
 PICTURE = {"height": 48, "width": 80, "num_inference_steps": 3}
 TWO = {**ANY, "guidance_scale_2": 2.0}
+# diffusers runs Wan2.2 with the folder's shift, and we do so only when asked.
+FOLDERS_SHIFT = {"flow_shift": 3.0}
 FAMILIES = {
     "wan2.1-t2v": Family(lambda: diffusers.WanPipeline(**wan_parts()), "Wan2.1-T2V-1.3B", ANY, VIDEO),
     "wan2.1-i2v": Family(wan_21_i2v, "Wan2.1-I2V-14B-480P", ANY, FROM_IMAGE),
-    "wan2.2-t2v": Family(lambda: wan_22(diffusers.WanPipeline, 16, 0.8), "Wan2.2-T2V-A14B", TWO, VIDEO),
+    "wan2.2-t2v": Family(lambda: wan_22(diffusers.WanPipeline, 16, 0.8), "Wan2.2-T2V-A14B", TWO, VIDEO | FOLDERS_SHIFT),
     "wan2.2-i2v": Family(
-        lambda: wan_22(diffusers.WanImageToVideoPipeline, 36, 0.9), "Wan2.2-I2V-A14B", TWO, FROM_IMAGE
+        lambda: wan_22(diffusers.WanImageToVideoPipeline, 36, 0.9), "Wan2.2-I2V-A14B", TWO, FROM_IMAGE | FOLDERS_SHIFT
     ),
     "wan2.2-ti2v": Family(
         wan_22_ti2v, "Wan2.2-TI2V-5B", ANY, {**VIDEO, "height": 32, "width": 96, "image_path": picture(96, 32)}

@@ -28,7 +28,6 @@ from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
 from .wan_defaults import AUTHORS_SHIFTS, CONVERTERS_SHIFT, DEFAULTS, FASTWAN, distilled
 
-ACTIVE = False
 DEMO_WORDS = "a red, green, blue or yellow circle, square or triangle moving left, right, up or down"
 
 
@@ -180,7 +179,7 @@ class Wan(WanLineage):
         # Wan2.1's image models can run from each other's folders.
         is_borrowed = self.image_encoder is not None and (self.engine.model_id or self.engine.transformer_path)
         is_released = shift == CONVERTERS_SHIFT or (is_borrowed and shift in (5, 16))
-        if is_released and self.model_id in AUTHORS_SHIFTS and ACTIVE:
+        if is_released and self.model_id in AUTHORS_SHIFTS:
             self.use_authors_shift(AUTHORS_SHIFTS[self.model_id])
 
     def _told_from_checkpoint(self) -> str:
