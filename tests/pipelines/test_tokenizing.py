@@ -135,7 +135,8 @@ def test_klein_pads_on_the_right_whatever_its_folder_says(tiny, tmp_path):
 
 
 @torch.no_grad()
-def test_left_padding_attends_to_nothing_and_leaves_the_prompts_rows_alone(tiny):
+@pytest.mark.parametrize("masked", [-torch.inf, -65504.0], ids=["as the CPU masks", "as cuDNN once did"])
+def test_left_padding_attends_to_nothing_and_leaves_the_prompts_rows_alone(tiny, monkeypatch, masked):
     """The DiT reads those rows too. In the authors' encoder they pass through the MLPs only."""
     folder = tiny("flux.2-dev")
     model = transformers.Mistral3ForConditionalGeneration.from_pretrained(folder / "text_encoder").model.language_model
@@ -148,6 +149,12 @@ def test_left_padding_attends_to_nothing_and_leaves_the_prompts_rows_alone(tiny)
     alone = model(torch.tensor([ids[start:]]), output_hidden_states=True).hidden_states
     expected = torch.cat([torch.cat([pad[n].expand(start, -1), alone[n][0]]) for n in (10, 20, 30)], 1)
     assert start > 100
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def attention(*qkv, attn_mask, **options):
+        return sdpa(*qkv, attn_mask=torch.where(attn_mask, 0.0, masked), **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
     torch.testing.assert_close(encode(pipeline, "a cat")[0], expected, rtol=0, atol=1e-3)
 
 

@@ -1,5 +1,6 @@
 """Builders for the networks that come from transformers and diffusers."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -83,7 +84,16 @@ def language_model(last_layer: int | None = None) -> Builder:
 
 def hidden_states(model: Any, inputs: dict[str, Tensor], layers: Sequence[int] | None = None) -> Tensor:
     """A language model's last, or the numbered ones side by side."""
-    result = model(**inputs, use_cache=False, output_hidden_states=bool(layers))
+    padding = int(inputs["attention_mask"][0].argmax())
+
+    def clear_left_padding(_: nn.Module, attended: tuple[Tensor]) -> None:
+        """Those rows may attend to nothing. The authors' kernel gives them zeros, and cuDNN's may ignore the mask."""
+        attended[0][:, :padding] = 0
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.layers if padding else ():
+            hooks.enter_context(layer.self_attn.o_proj.register_forward_pre_hook(clear_left_padding))
+        result = model(**inputs, use_cache=False, output_hidden_states=bool(layers))
     return torch.cat([result.hidden_states[layer] for layer in layers], -1) if layers else result.last_hidden_state
 
 
