@@ -69,7 +69,7 @@ def local_vae(tiny, monkeypatch):
         yield latents[:3].repeat_interleave(8, 2).repeat_interleave(8, 3) + next(vae.offsets, 0)
 
     monkeypatch.setattr(vae, "decode_tile", decode_tile)
-    monkeypatch.setattr(vae, "encode_tile", lambda pixels, frames: [torch.nn.functional.avg_pool2d(pixels, 8)[:, None]])
+    monkeypatch.setattr(vae, "encode_tile", lambda pixels, *_: [torch.nn.functional.avg_pool2d(pixels, 8)[:, None]])
     return vae
 
 

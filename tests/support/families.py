@@ -33,11 +33,11 @@ def picture(width=80, height=48):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def wan_21_i2v():
+def wan_21_i2v(**dit):
     clip = transformers.CLIPVisionConfig(**CLIP, image_size=28, patch_size=14, projection_dim=8)
     size = {"size": {"height": 28, "width": 28}, "do_center_crop": False}
     return diffusers.WanImageToVideoPipeline(
-        **wan_parts({**TINY_DIT, "in_channels": 36, "image_dim": 12, "added_kv_proj_dim": 60}),
+        **wan_parts({**TINY_DIT, "in_channels": 36, "image_dim": 12, "added_kv_proj_dim": 60, **dit}),
         image_encoder=randomized(transformers.CLIPVisionModelWithProjection(clip)),
         image_processor=transformers.CLIPImageProcessor(**size),
     )
@@ -213,6 +213,8 @@ def run_diffusers(folder, prompt, seed, flow_shift=None, image_path=None, bounda
         pipeline.register_to_config(boundary_ratio=boundary_ratio)
     if image_path is not None:
         options["image"] = image_path
+    if "last_image_path" in options:
+        options["last_image"] = options.pop("last_image_path")
     if kind == "QwenImagePipeline":
         options["true_cfg_scale"] = options.pop("guidance_scale")
     if edit:

@@ -1,4 +1,4 @@
-"""Wan2.1 and Wan2.2, from text or from an image."""
+"""Wan2.1 and Wan2.2, from text, from an image, or from a first frame and a last."""
 
 import dataclasses
 import html
@@ -92,7 +92,7 @@ class WanLineage(Family):
         return timestep < (options.boundary_ratio or 0) * self.scheduler_config.get("num_train_timesteps", 1000)
 
     def resolve(self, request: Request, given: Collection[str]) -> Request:
-        if self.needs_image and not request.images:
+        if self.needs_image and not request.options.image_path:
             raise InputError(f"{self.model_id} makes a video from an image; give one as image_path (--image-path)")
         return request
 
@@ -115,17 +115,22 @@ class WanLineage(Family):
     def encode_images(
         self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
     ) -> Any:
-        """The latents. Where the DiT takes them as more channels, those that mark the first frame go before them."""
-        size = options.width, options.height
-        pixels = torch.from_numpy(np.array(cropped(images[0], *size).resize(size, self.resampling)))
-        pixels = pixels.to(self.device).permute(2, 0, 1) / 255 * 2 - 1
+        """The latents. Where the DiT takes them as more channels, those that mark the given frames go before them."""
+        first, *last = (self._pixels(image, options) for image in images)
         (vae,) = weights.use(self.vae)
-        latents = vae.encode(pixels, self.image_frames(options), tiled)[None]
+        latents = vae.encode(first, self.image_frames(options), tiled, *last)[None]
         if not self.needs_image:
             return latents
         mask = latents.new_zeros(1, vae.time_stride, *latents.shape[2:])
         mask[:, :, 0] = 1
+        if last:
+            mask[:, -1, -1] = 1
         return torch.cat((mask, latents), 1)
+
+    def _pixels(self, image: Image.Image, options: SamplingOptions) -> Tensor:
+        size = options.width, options.height
+        pixels = torch.from_numpy(np.array(cropped(image, *size).resize(size, self.resampling)))
+        return pixels.to(self.device).permute(2, 0, 1) / 255 * 2 - 1
 
     def latent_shapes(self, options: SamplingOptions) -> dict[str, tuple[int, ...]]:
         vae = self.vae.model
@@ -157,7 +162,11 @@ class Wan(WanLineage):
         self.image_encoder: ComponentSpec | None = None
         if first.image_dim:
             self.image_encoder = self.add("image_encoder", "image_encoder", encoders.clip_image_encoder)
-            self.require_fit(CLIP=(first.image_dim, self.image_encoder.model.config.hidden_size))
+            clip = self.image_encoder.model.config
+            self.require_fit(CLIP=(first.image_dim, clip.hidden_size))
+            both_frames = 2 * ((clip.image_size // clip.patch_size) ** 2 + 1)
+            if first.pos_embed_seq_len not in (None, both_frames):
+                raise InputError(f"the transformer takes {first.pos_embed_seq_len} CLIP tokens, and not {both_frames}")
             self._image_processor = encoders.load_image_processor(checkpoint)
         # TI2V takes an image as its first latent frame, at timestep 0.
         self._pins_first_frame = bool(checkpoint.index.get("expand_timesteps"))
@@ -165,6 +174,8 @@ class Wan(WanLineage):
         self.own_options = {"dmd_denoising_steps"}
         if self.needs_image or self._pins_first_frame:
             self.own_options.add("image_path")
+        if first.pos_embed_seq_len or (self.needs_image and not first.image_dim):
+            self.own_options.add("last_image_path")
         if boundary is not None:
             self.own_options |= {"guidance_scale_2", "boundary_ratio"}
             self.own_engine_options = ("transformer_2_path",)
@@ -195,6 +206,12 @@ class Wan(WanLineage):
 
     def resolve(self, request: Request, given: Collection[str]) -> Request:
         options = super().resolve(request, given).options
+        if options.last_image_path and options.num_frames == 1:
+            raise InputError("with a last_image_path (--last-image-path), a video needs more than one frame")
+        if self.dit.model.config.pos_embed_seq_len and not options.last_image_path:
+            raise InputError(
+                f"{self.model_id} needs the last frame too; give it as last_image_path (--last-image-path)"
+            )
         changes: dict[str, Any] = {}
         if "dmd_denoising_steps" not in given and (options.scheduler or options.sigmas):
             options = dataclasses.replace(options, dmd_denoising_steps=None)  # They replace FastWan's own.
@@ -223,9 +240,10 @@ class Wan(WanLineage):
         """The latents, and CLIP's view."""
         seen = None
         if self.image_encoder:
-            image = cropped(images[0], options.width, options.height)
-            pixels = self._image_processor(images=image, return_tensors="pt").pixel_values.to(self.device)
-            seen = weights.use(self.image_encoder)[0](pixels, output_hidden_states=True).hidden_states[-2]
+            views = [cropped(image, options.width, options.height) for image in images]
+            pixels = self._image_processor(images=views, return_tensors="pt").pixel_values.to(self.device)
+            states = weights.use(self.image_encoder)[0](pixels, output_hidden_states=True).hidden_states[-2]
+            seen = states.flatten(0, 1)[None]
         return super().encode_images(weights, images, options, tiled), seen
 
     def scheduler(self, options: SamplingOptions) -> Any:

@@ -95,8 +95,8 @@ def check_request(
         noise = _checked_noise(family, noise)
         given |= {name: size for name, size in _size_of(family, noise).items() if given.get(name) is None}
     options, images = parse_request(family.defaults, given, model, family.own_options, family.size_rules)
-    if len(images) > family.max_images:
-        raise InputError(f"image_path (--image-path) names {len(images)} images; {model} takes {family.max_images}")
+    if (count := len(images) - bool(options.last_image_path)) > family.max_images:
+        raise InputError(f"image_path (--image-path) names {count} images; {model} takes {family.max_images}")
     request = family.resolve(Request(texts, options, images), [name for name in given if given[name] is not None])
     options = resolve_approximations(request.options)
     _check_approximations(family, options, degrees)

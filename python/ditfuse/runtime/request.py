@@ -41,7 +41,7 @@ class Request(NamedTuple):
 
     prompts: list[str]
     options: SamplingOptions
-    images: tuple[Image.Image, ...] = ()  # upright RGB, at their own sizes
+    images: tuple[Image.Image, ...] = ()  # upright RGB, at their own sizes; any last frame comes last
     saved: Saved | None = None
     trace: TraceRequest | None = None
     for_every_rank: bool = True  # Otherwise only rank 0 gets the frames.
@@ -62,6 +62,9 @@ def parse_request(
     images = tuple(map(image_files.load, sources))
     names = [image_files.describe(source) for source in sources]
     options = dataclasses.replace(options, image_path=names if len(names) > 1 else next(iter(names), None))
+    if (last := options.last_image_path) is not None:
+        images += (image_files.load(last),)
+        options = dataclasses.replace(options, last_image_path=image_files.describe(last))
     if options.sigmas:
         options = _following_sigmas(options, given)
     if images:

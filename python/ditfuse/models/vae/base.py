@@ -36,8 +36,8 @@ class VAE(nn.Module, abc.ABC):
         return self.decoder.conv_in.weight.dtype
 
     @abc.abstractmethod
-    def encode_tile(self, image: Tensor, frames: int) -> Iterator[Tensor]:
-        """Each latent frame of a clip that is the image, [3, H, W], and then grey."""
+    def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
+        """Each latent frame of a clip that is the image, [3, H, W], and then grey, but for any `last` frame."""
 
     @abc.abstractmethod
     def decode_tile(self, latents: Tensor, history: History) -> Iterator[Tensor]:
@@ -58,11 +58,12 @@ class VAE(nn.Module, abc.ABC):
     def frame_count(self, latent_frames: int, at_start: bool = True) -> int:
         return latent_frames * self.time_stride - (self.time_stride - 1) * at_start
 
-    def encode(self, image: Tensor, frames: int, tiled: bool) -> Tensor:
-        """The latents of a clip that is the image and then grey."""
+    def encode(self, image: Tensor, frames: int, tiled: bool, last: Tensor | None = None) -> Tensor:
+        """The latents of a clip that is the image and then grey, but for any `last` frame."""
 
         def encode_area(rows: range, columns: range) -> Iterator[Tensor]:
-            return self.encode_tile(image[_area(rows, columns, self.stride)], frames)
+            area = _area(rows, columns, self.stride)
+            return self.encode_tile(image[area], frames, None if last is None else last[area])
 
         size = [side // self.stride for side in image.shape[1:]]
         return torch.cat(list(self._in_tiles(encode_area, size, 1, tiled)), 1).to(image.device)

@@ -29,7 +29,7 @@ class ImageVAE(VAE):
     def unscale(self, latents: Tensor) -> Tensor:
         return latents / self.config.scaling_factor + (self.config.shift_factor or 0)
 
-    def encode_tile(self, image: Tensor, frames: int) -> Iterator[Tensor]:
+    def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
         moments = self.encoder(image[None].to(self.dtype))
         moments = moments if self.quant_conv is None else self.quant_conv(moments)
         yield self.scale(moments[:, : self.config.latent_channels].float()).transpose(0, 1)

@@ -34,12 +34,17 @@ class WanVAE(VAE):
         values = like.new_tensor([self.config.latents_mean, self.config.latents_std])[..., None, None, None]
         return values[0], values[1]
 
-    def encode_tile(self, image: Tensor, frames: int) -> Iterator[Tensor]:
+    def _patches(self, image: Tensor) -> Tensor:
+        patches = image.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).permute(0, 4, 2, 1, 3)
+        return patches.flatten(0, 2).to(self.dtype)
+
+    def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
         # diffusers' encoder keeps each convolution's last frames in what it is given, by number.
         history: dict[int, Any] = collections.defaultdict(lambda: None)
-        patches = image.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).permute(0, 4, 2, 1, 3)
-        clip = patches.flatten(0, 2)[None, :, None].to(self.dtype)
-        for _ in range(1 + (frames - 1) // self.time_stride):
+        clip = self._patches(image)[None, :, None]
+        for remaining in reversed(range(1 + (frames - 1) // self.time_stride)):
+            if last is not None and not remaining:
+                clip[0, :, -1] = self._patches(last)
             moments = self.quant_conv(self.encoder(clip, feat_cache=history, feat_idx=[0]))
             latents = moments[0, : self.channels].float()
             mean, std = self._statistics(latents)
