@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import ditfuse
 from ditfuse import InputError
 from ditfuse.cli import main
 from ditfuse.cli.arguments import GROUPS, parse_command, read_job, read_service
@@ -151,6 +152,25 @@ def test_no_parser_takes_an_absurd_number():
                 assert len(str(accepted)) < 200, name
             else:
                 assert isinstance(value, str) and value in str(parsed), name  # an option that takes text
+
+
+def test_absurd_keywords_are_input_errors():
+    nested = ["x"]
+    for _ in range(30):
+        nested = [nested] * 9
+    pipeline = ditfuse.load("demo")
+    for value in (10**5000, nested):
+        for name in ("seed", "guidance_scale", "negative_prompt", "sigmas", "quantization", "tp_size"):
+            with pytest.raises(InputError, match=name):
+                pipeline.generate("cat", **{name: value})
+    with pytest.raises(InputError, match="~user has a home folder"):
+        pipeline.generate("cat", num_frames=1, num_inference_steps=1).save("~no-such-user/x.png")
+    with pytest.raises(InputError, match="~no-such-user"):
+        pipeline.decode("~no-such-user/x.safetensors")
+
+
+def test_sglangs_harmless_values_in_yamls_spellings():
+    assert from_file("c.yaml", "disable_autocast: yes\nguidance_rescale: 0.00\nwarmup_mode: off", "seed") == 42
 
 
 def test_any_value_can_be_shown():

@@ -15,6 +15,7 @@ from ditfuse.errors import DitfuseWarning
 from ditfuse.io import images
 from ditfuse.options import SamplingOptions
 from ditfuse.runtime.request import parse_request
+from ditfuse.serve.bodies import uploaded_picture
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]
 
@@ -176,6 +177,10 @@ def test_bad_metadata_never_costs_the_picture(name):
 def test_nor_in_an_image_that_the_caller_opened(name):
     data = BAD_METADATA[name][0]
     assert np.array_equal(notes_and_pixels(Image.open(io.BytesIO(data)))[1], notes_and_pixels(data)[1])
+
+
+def test_nor_in_an_upload():
+    assert np.array_equal(uploaded_picture(BAD_METADATA["PNG long text"][0], 1000), np.rot90(PHOTO, -1))
 
 
 @pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="this Pillow reads no AVIF")

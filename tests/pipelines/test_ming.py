@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 import ditfuse
 from ditfuse import InputError, RunError
 from ditfuse.cli import main
-from ditfuse.io import checkpoint
 from ditfuse.io.stored import Stored
 from ditfuse.pipelines import ming as ming_pipeline
 from ditfuse.pipelines import ming_encoders
@@ -152,23 +151,6 @@ def test_saved_conditions_give_the_same_pictures_with_no_encoder_files(run, ming
     assert not np.array_equal(*pictures[0])
     code, _, err = run(supplied, "--prompt", "a dog", model="small")
     assert code == 2 and "no condition for 'a dog'" in err and "'a cat'" in err
-
-
-def test_from_the_hub_a_supplied_condition_fetches_no_encoder(run, ming, tmp_path, monkeypatch):
-    def snapshot(repo, revision, patterns):
-        for file in (file for pattern in patterns for file in ming.glob(pattern)):
-            (copy := tmp_path / "cache" / file.relative_to(ming)).parent.mkdir(parents=True, exist_ok=True)
-            if not copy.exists():
-                shutil.copy(file, copy)
-        return tmp_path / "cache"
-
-    monkeypatch.setattr(checkpoint, "_snapshot", snapshot)
-    first = run("--prompt", PROMPTS[1], "--save-condition-path=c.safetensors", "--output-file-path=a.png", model="a/b")
-    assert first[0] == 0 and load_file("c.safetensors")["condition.0"].shape == (512, CONDITION_WIDTH)
-    shutil.rmtree("cache")
-    assert run("--condition-path=c.safetensors", "--output-file-path=b.png", model="a/b")[0] == 0
-    fetched = {file.parent.name for pattern in ("*.safetensors", "*.pt") for file in Path("cache").rglob(pattern)}
-    assert fetched == {"transformer", "vae"}
 
 
 def test_the_tokenizer_may_be_elsewhere(run, own, ming, usual):

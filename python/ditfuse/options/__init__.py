@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from ..errors import InputError, suggestion
 from . import parsers
 from .parsers import Parser, boolean, byte_count, choice, nonblank, number, several, text
-from .sigmas import sigmas
 from .unsupported import UNSUPPORTED
 
 MAX_SIDE = 8192
@@ -153,7 +152,7 @@ class CommonOptions:
     seed: int = option(number(0, MAX_SEED, whole=True), "default 42; further outputs of a prompt count up from it", 42)
     num_outputs_per_prompt: int = option(number(1, 1000, whole=True), "default 1", 1)
     scheduler: str | None = option(choice("euler", "unipc", "lcm", uni_pc="unipc"), "euler, unipc or lcm")
-    sigmas: tuple[float, ...] | None = option(sigmas, "each step's noise level before the shift, as in 1,0.75,0.5")
+    sigmas: tuple[float, ...] | None = option(parsers.sigmas, "each step's noise before the shift, as in 1,0.75,0.5")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,8 +213,7 @@ def parse_value(name: str, parse: Parser, value: Any) -> Any:
     try:
         return parse(value)
     except ValueError as accepted:
-        shown = repr(value) if len(repr(value)) <= 60 else repr(value)[:57] + "..."
-        raise InputError(f"{name} ({label(name)}) is {shown}; it must be {accepted}") from None
+        raise InputError(f"{name} ({label(name)}) is {parsers.shown(value)}; it must be {accepted}") from None
 
 
 def parse_options(options: Options, given: Mapping[str, Any]) -> Options:
@@ -232,8 +230,7 @@ def refuse(name: str, value: Any, known: list[str]) -> None:
     """Raise for an option that has no effect here, unless its value asks for what ditfuse does anyway."""
     if name in UNSUPPORTED:
         harmless, reason = UNSUPPORTED[name]
-        spelled = str(value).lower().removesuffix(".0")
-        if value is None or spelled in harmless or ("false" in harmless and parsers.TRUTH.get(spelled) is False):
+        if value is None or any(parsers.means(value, word) for word in harmless):
             return
         accepted = f" (only {' or '.join(harmless)} is accepted)" if harmless else ""
         raise InputError(f"{name} ({label(name)}) is not supported: {reason}{accepted}")

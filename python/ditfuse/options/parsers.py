@@ -67,7 +67,10 @@ def nonblank(value: Any) -> str:
 
 
 def path(value: Any) -> Path:
-    given = nonblank(value)
+    return with_home(nonblank(value))
+
+
+def with_home(given: str) -> Path:
     first = re.split(r"[/\\]", given)[0]
     if first.startswith("~") and first != "~" and not os.path.isdir(os.path.expanduser(first)):
         raise ValueError("a path whose ~user has a home folder here; write ./~ for a name that starts with ~")
@@ -153,6 +156,19 @@ def timesteps(value: Any) -> tuple[float, ...]:
     if len(steps) > 1000 or any(later >= earlier for earlier, later in itertools.pairwise(steps)):
         raise ValueError("falling timesteps, such as 1000,757,522")
     return steps
+
+
+def sigmas(value: Any) -> tuple[float, ...]:
+    """Numbers, or text that has them between commas or spaces."""
+    items = several(lambda item: item)(value.tolist() if hasattr(value, "tolist") else value)
+    pieces = (item.strip("[] ").replace(",", " ").split() if isinstance(item, str) else [item] for item in items)
+    levels = tuple(map(number(0, 1), itertools.chain.from_iterable(pieces)))
+    if not any(levels) or len(levels) > 1001 or any(later >= earlier for earlier, later in itertools.pairwise(levels)):
+        raise ValueError("falling noise levels, such as 1,0.75,0.5,0.25")
+    return levels
+
+
+sigmas.takes_list = True  # type: ignore[attr-defined]
 
 
 def factor(value: Any) -> float:

@@ -150,7 +150,7 @@ def check_latents(family: Family, latents: Tensor | str | os.PathLike[str]) -> R
     if isinstance(latents, Tensor):
         saved = Saved(latents, None, {})
     else:
-        saved = Saved(*media.read_latents(Path(latents).expanduser()))
+        saved = Saved(*media.read_latents(Path(os.path.expanduser(latents))))
     _check_layout(family, saved.latents)
     options = parse_options(family.defaults, {**_size_of(family, saved.latents), "fps": saved.settings.get("fps")})
     settings = {**saved.settings, "vae_precision": family.engine.vae_precision}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..io import media
+from ..options import parse_value, parsers
 
 
 @dataclass(eq=False)
@@ -28,9 +29,9 @@ class Output:
 
     def save(self, path: str | os.PathLike[str], *, quality: int | None = None) -> Path:
         """Write atomically, in the format that the ending names. quality (0 to 100) is for .mp4, .webp and .jpg."""
-        path = Path(path).expanduser()
-        media.save(self, path, quality)
-        return path
+        file = parse_value("output_file_path", parsers.with_home, os.fspath(path))
+        media.save(self, file, quality)
+        return file
 
 
 def whole_outputs(chunks: Iterable[Output]) -> list[Output]:

@@ -1,6 +1,5 @@
 """From a JSON or form body to named values, and from an upload to a picture."""
 
-import io
 import json
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -64,7 +63,7 @@ def uploaded_picture(data: Any, max_pixels: int) -> Image.Image:
         raise invalid(UPLOAD, NO_PATHS)
     try:
         # Only the header: a small file can hold a huge picture.
-        width, height = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP")).size
+        width, height = images.open_header(data, ("PNG", "JPEG", "WEBP"))[0].size
     except Image.DecompressionBombError:
         raise over_limit(UPLOAD, f"{UPLOAD} has too many pixels", max_pixels) from None
     except Exception:  # Each decoder has its own way to fail.
