@@ -13,7 +13,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse import DitfuseWarning, InputError
@@ -254,6 +254,13 @@ def test_fastwan_has_its_own_defaults(tiny, tmp_path, model_id):
     assert timesteps(pipeline, scheduler="lcm", num_inference_steps=4, flow_shift=5)[0] == pytest.approx(SHIFT_5)
     with pytest.raises(InputError, match="leave this model's own with --scheduler lcm"):
         pipeline.check(["cat"], num_inference_steps=4)
+
+
+def test_trained_gates_are_refused_by_name(tiny, tmp_path):
+    tensors = load_file(tiny("wan2.1-t2v") / "transformer/diffusion_pytorch_model.safetensors")
+    save_file(tensors | {"blocks.0.to_gate_compress.weight": torch.ones(60, 60)}, tmp_path / "fast.safetensors")
+    with pytest.raises(InputError, match="sparse-attention gates"):
+        ditfuse.load(tiny("wan2.1-t2v"), transformer_path=tmp_path / "fast.safetensors")
 
 
 def test_qwen_image_2512_has_its_own_negative_prompt(tiny):

@@ -54,6 +54,12 @@ class StateDict:
         pattern = re.compile(re.escape(self._keys(blocks)[0]) + r"\.(\d{1,3})\.")
         return max((int(found[1]) + 1 for key in self.stored if (found := pattern.match(key))), default=0)
 
+    def refuse(self, reasons: Mapping[str, str]) -> None:
+        """If a key matches one of these patterns."""
+        for pattern, reason in reasons.items():
+            if key := next(filter(re.compile(pattern).search, self.stored), None):
+                raise InputError(f"{self.label} has {key}: {reason}")
+
     def match(self, module: nn.Module, may_leave: str, notes_others: bool = True) -> list[Weight]:
         """Nothing may be missing or misshapen, and only keys that match the pattern `may_leave` may be left over."""
         unneeded = re.compile(f"{may_leave}|{_PASSENGERS}")

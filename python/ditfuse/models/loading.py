@@ -23,6 +23,7 @@ class LoadSpec:
     unused: str = "$^"  # keys that a file may have and that are not read
     fp32: str = "$^"  # our tensors that stay in fp32 at any precision
     fp32_in_fp16: str = "$^"  # those that do so only in fp16
+    refused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # keys of models that we lack, and why
     tied: Mapping[str, str] = dataclasses.field(default_factory=dict)  # modules that are another module
 
 

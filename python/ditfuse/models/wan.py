@@ -206,6 +206,10 @@ class WanDiT(DiT):
         key_maps(_NAMES),
         unused=r"\.norm_added_q\.",  # diffusers' image-to-video conversion added this, and nothing ever read it.
         fp32="patch_embedding|time_|modulation|cross_norm|image_",  # Small, and every token depends on them.
+        refused={
+            "to_gate_compress": "it was trained with FastVideo's sparse-attention gates, which ditfuse does not run; "
+            "use a release with full attention, such as FastWan2.2-TI2V-5B-FullAttn"
+        },
     )
 
     def __init__(self, config: WanConfig) -> None:

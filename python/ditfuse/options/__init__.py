@@ -43,10 +43,16 @@ class FileOptions:
     text_encoder_2_path: str | None = option(nonblank, "the same, for FLUX.1's T5")
     image_encoder_path: str | None = option(nonblank, "the same, for Wan2.1's CLIP vision encoder")
     tokenizer_path: str | None = option(nonblank, "Ming: a folder or Hub id, if the model's folder has no tokenizer")
-    lora_path: tuple[str, ...] | None = option(several(nonblank), "LoRA files, here or on the Hub (owner/name/file)")
+    lora_path: tuple[str, ...] | None = option(
+        several(nonblank), "LoRA, DoRA, LoKr or LoHa files, here or on the Hub (owner/name/file)"
+    )
     lora_scale: tuple[float, ...] | None = option(several(number(-100, 100)), "default 1; one for all, or for each")
-    lora_target: tuple[str, ...] | None = option(several(nonblank), "all (default), transformer or transformer_2")
-    lora_alpha: tuple[float, ...] | None = option(several(number(0, 1e6)), "in place of the alpha in a file's metadata")
+    lora_target: tuple[str, ...] | None = option(
+        several(nonblank), "all (default), transformer, transformer_2, text_encoder or text_encoder_2"
+    )
+    lora_alpha: tuple[float, ...] | None = option(
+        several(number(0, 1e6)), "for layers with no alpha tensor, in place of a file's metadata"
+    )
 
 
 @dataclass(frozen=True)

@@ -121,9 +121,9 @@ class Component:
         self.spec = spec
         self.device = device
         self.module = spec.model
-        self.weights = spec.state_dict(self.module).match(
-            self.module, self.module.load_spec.unused, not spec.shares_file
-        )
+        stored = spec.state_dict(self.module)
+        stored.refuse(self.module.load_spec.refused)
+        self.weights = stored.match(self.module, self.module.load_spec.unused, not spec.shares_file)
         self.placement = Placement()
         self.quantization: str | None = None
         self.deltas = NO_DELTAS
@@ -135,7 +135,7 @@ class Component:
         self._groups: list[WeightGroup] = []
         self._offloader: LayerwiseOffloader | None = None
         self._grouped: dict[str | None, list[list[Weight]]] = {}
-        self._sizes: dict[tuple[str | None, bool], Sizes] = {}
+        self._sizes: dict[str | None, Sizes] = {}
 
     def grouped(self, quantization: str | None) -> list[list[Weight]]:
         """The rest, the vocabulary table, and each block, as they are held under this quantisation."""
@@ -174,13 +174,13 @@ class Component:
                 kind = quant.kind_of(weight, None, is_ignored=True)
         return kind(weight.names, weight.shape, weight.pieces, dtype)
 
-    def sizes(self, quantization: str | None, has_deltas: bool = False) -> Sizes:
-        if (quantization, has_deltas) not in self._sizes:
+    def sizes(self, quantization: str | None) -> Sizes:
+        if quantization not in self._sizes:
             groups = self.grouped(quantization)
             rest, table, *blocks = map(group_bytes, groups)
-            scratch = max(weight.scratch_bytes(has_deltas) for group in groups for weight in group)
-            self._sizes[quantization, has_deltas] = Sizes(rest, table, blocks, scratch)
-        return self._sizes[quantization, has_deltas]
+            scratch = max(weight.scratch_bytes(has_deltas=False) for group in groups for weight in group)
+            self._sizes[quantization] = Sizes(rest, table, blocks, scratch)
+        return self._sizes[quantization]
 
     @property
     def has_packed_weights(self) -> bool:

@@ -134,10 +134,15 @@ class Run:
             prompts = request.prompts[first : first + batch]
             self._activate()
             texts = mesh.from_first(functools.partial(self._encode_texts, prompts))
+            adapted = self._setup.loras.text_digest
             if request.images and first == 0:
                 image, self._is_image_tiled = mesh.from_first(self._encode_images)
             count = len(prompts) * each
             for wanted in range(mesh.replica, count + mesh.replica, mesh.degrees.dp):
+                if adapted != self._setup.loras.text_digest:  # `on_step` has changed a text encoder's LoRAs.
+                    self._activate()
+                    texts = mesh.from_first(functools.partial(self._encode_texts, prompts))
+                    adapted = self._setup.loras.text_digest
                 # A replica with nothing left to do repeats the last output, since sharded weights need every rank.
                 index = min(wanted, count - 1)
                 options = dataclasses.replace(request.options, seed=request.options.seed + index % each)

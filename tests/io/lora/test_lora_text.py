@@ -178,3 +178,10 @@ def test_requests_that_interleave_each_encode_with_their_own(tiny, opened, tmp_p
     streams = [wan.set_lora(file) or wan.stream("owl", **QUICK) for file in files]
     for stream, expected in zip(streams, alone, strict=True):
         assert torch.equal(next(stream).latents, expected.latents)
+
+
+def test_after_set_lora_in_on_step_the_next_output_is_encoded_with_it(opened, tmp_path):
+    wan = opened("wan2.1-t2v")
+    file = saved(text_lora(wan)[0], tmp_path / "lora.safetensors")
+    outputs = wan.generate_many(["cat", "dog"], on_step=lambda *_: wan.set_lora(file), **QUICK)
+    assert torch.equal(outputs[1].latents, wan.generate("dog", **QUICK).latents)

@@ -18,7 +18,7 @@ from support import ming
 from support.checkpoints import TINY_DIT, save_wan
 from support.families import DISTINCT, FAMILIES, guided_request, picture
 from support.inside import dit_of
-from support.loras import save_lora
+from support.loras import save_every_method
 from support.ranks import torchrun
 from support.single_files import respelled
 from support.systems import LONGLIVE, MOVA
@@ -67,14 +67,17 @@ def cases_for(world, tiny, tmp_path):
         request = {**guided_request(name), **rough, "sparse_attention": kind, "quantization": "fp8"}
         cases.append((tiny(name), split, ["a cat"], request))
     # Replicas that share weights must all run a block that any of them needs.
-    lora = save_lora(tiny("wan2.1-t2v"), tmp_path / "wan.safetensors")
+    lora = save_every_method(tiny("wan2.1-t2v"), tmp_path / "wan.safetensors")
     engine = {"num_gpus": world, "dp_size": world, "use_fsdp_inference": True, "lora_path": lora}
     request = {**ONE_TOKEN, "num_frames": 1, "num_inference_steps": 12, "step_cache": 0.4, "quantization": "fp8"}
     cases.append((tiny("wan2.1-t2v"), engine, ["a cat"], {**request, "num_outputs_per_prompt": world}))
     stored = respelled(dit_of(ditfuse.load(tiny("z-image"), dit_precision="fp32")).load())
     stored = {key: t.to(torch.float8_e4m3fn) if "layers.1.attention." in key else t for key, t in stored.items()}
     save_file(stored, mixed := tmp_path / "mixed.safetensors")
-    changed = {"lora_path": save_lora(tiny("z-image"), tmp_path / "lora.safetensors"), "transformer_path": mixed}
+    changed = {
+        "lora_path": save_every_method(tiny("z-image"), tmp_path / "lora.safetensors"),
+        "transformer_path": mixed,
+    }
     replicas = {**changed, "num_gpus": world, "dp_size": 3 if world == 3 else 2}
     many = ["a", "a longer one"], {**FAMILIES["z-image"].request, "num_outputs_per_prompt": 2 if world == 3 else 1}
     cases.append((tiny("z-image"), {**replicas, "use_fsdp_inference": True, "quantization": "fp8"}, *many))
