@@ -74,7 +74,7 @@ def test_a_request_that_does_not_fit_unquantised_leaves_the_pipeline_as_it_was(t
     expected = pipeline.generate("cat", **request)
     dit = dit_of(pipeline)
     version = dit.version
-    monkeypatch.setitem(dit._sizes, (None, False), dit.sizes(None)._replace(blocks=[2**31] * 2))
+    monkeypatch.setitem(dit._sizes, None, dit.sizes(None)._replace(blocks=[2**31] * 2))
     with pytest.raises(InputError, match="nothing fits"):
         pipeline.generate("cat", **request, quantization="off")
     assert torch.equal(pipeline.generate("cat", **request).latents, expected.latents) and dit.version == version
