@@ -170,7 +170,7 @@ def test_offline_a_lora_never_goes_without_its_config(hub, monkeypatch):
     hub.publish("someone/lora", {"style.safetensors": b"style", "adapter_config.json": b"{}"})
     single_file("someone/lora").with_name("adapter_config.json").unlink()
     go_offline(hub, monkeypatch, "HF_HUB_OFFLINE")
-    with pytest.raises(InputError, match="nor fully cached"):
+    with pytest.raises(InputError, match=r"has no adapter_config\.json"):
         single_file("someone/lora")
 
 

@@ -154,6 +154,7 @@ BAD_METADATA = {
     "JPEG junk MPF": (jpeg_with((2, b"MPF\0junk junk"), APP1_TURN), True, False),
     "WEBP junk EXIF": (encoded(PHOTO, "WEBP", exif=b"junk junk"), False, True),
     "WEBP junk XMP": (encoded(PHOTO, "WEBP", xmp=b"\xff\0<"), False, False),
+    "TIFF signed orientation": (tiff_with((0x0112, 8, 1, 6)), True, False),
     "TIFF text past the end": (tiff_with((270, 2, 99, 10**6), SIDEWAYS), True, False),
     "TIFF pointers to nowhere": (tiff_with((34665, 2, 2, 65), (40965, 4, 1, 10**6), SIDEWAYS), True, False),
     "TIFF resolution as text": (tiff_with((282, 2, 2, 65), (283, 2, 2, 65), (296, 3, 1, 3)), False, False),

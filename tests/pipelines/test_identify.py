@@ -81,12 +81,14 @@ def test_a_bundle_needs_no_other_weights(tiny, tmp_path, publish):
         **prefixed("text_encoders.clip_l.transformer.", load_file(folder / "text_encoder/model.safetensors")),
         **prefixed("text_encoders.t5xxl.transformer.", load_file(folder / "text_encoder_2/model.safetensors")),
     }
-    save_file(bundle, file := tmp_path / MISLEADING)
+    (given := tmp_path / "bundle").mkdir()
+    save_file(bundle, given / MISLEADING)
+    shutil.copytree(tiny("z-image") / "vae", given / "vae")  # It must not be taken for the bundle's own.
     publish("black-forest-labs/FLUX.1-schnell", folder, without="*")
     with pytest.warns(
         DitfuseWarning, match="with its own text_encoder, text_encoder_2, vae; .* and no weights"
     ) as notes:
-        pipeline = exact(transformer_path=file)
+        pipeline = exact(transformer_path=given)
     assert len(notes) == 1
     request = FAMILIES["flux.1-schnell"].request
     assert (pipeline.generate("cat", **request).frames == expected.generate("cat", **request).frames).all()

@@ -43,6 +43,9 @@ def test_its_file_in_the_authors_names_runs_over_the_i2v_folder(tiny, flf2v, tmp
     assert "img_emb.emb_pos" in tensors
     save_file(tensors, tmp_path / "flf2v.safetensors")
     other = ditfuse.load(tiny("wan2.1-i2v"), transformer_path=tmp_path / "flf2v.safetensors", dit_precision="fp32")
+    assert other.defaults.negative_prompt.startswith("镜头切换\N{FULLWIDTH COMMA}色调艳丽")
+    with pytest.raises(InputError, match="has no image_encoder"):
+        ditfuse.load(tiny("wan2.1-t2v"), transformer_path=tmp_path / "flf2v.safetensors")
     assert other.check(["cat"], **BOTH).options.flow_shift == 16
     assert other.generate("cat", **BOTH).frames.shape == (9, 48, 80, 3)
 

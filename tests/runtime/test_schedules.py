@@ -249,11 +249,38 @@ def test_fastwan_has_its_own_defaults(tiny, tmp_path, model_id):
     edit_json(folder / "model_index.json", _class_name="WanPipeline" if model_id else "WanDMDPipeline")
     pipeline = opened(folder, model_id=model_id)
     options = pipeline.check(["cat"], num_inference_steps=3).options
-    assert (pipeline.model_id, options.num_frames, options.guidance_scale) == ("Wan2.2-TI2V-5B", 121, 1)
+    assert (pipeline.model_id, options.num_frames, options.guidance_scale) == (
+        "Fast" * bool(model_id) + "Wan2.2-TI2V-5B",
+        121,
+        1,
+    )
+    assert pipeline.check(["cat"], sigmas=[1, 0.5]).options.scheduler == "lcm"
+    assert opened(folder, model_id="Wan2.2-TI2V-5B").defaults.dmd_denoising_steps is None
     assert timesteps(pipeline) == ([1000, 757, 522], [])
     assert timesteps(pipeline, scheduler="lcm", num_inference_steps=4, flow_shift=5)[0] == pytest.approx(SHIFT_5)
-    with pytest.raises(InputError, match="leave this model's own with --scheduler lcm"):
+    with pytest.raises(InputError, match="replace this model's own with --scheduler lcm"):
         pipeline.check(["cat"], num_inference_steps=4)
+
+
+@pytest.mark.parametrize("model_id", ["FastWan2.1-T2V-1.3B", "FastVideo/FastWan2.1-T2V-14B-480P-Diffusers"])
+def test_fastwan_21_has_its_own_size(tiny_wan, model_id):
+    usual = opened(tiny_wan, model_id=model_id).defaults
+    assert (usual.width, usual.height, usual.num_frames, usual.dmd_denoising_steps) == (832, 480, 61, (1000, 757, 522))
+
+
+def test_schedules_that_unipc_cannot_follow_are_refused(tiny):
+    with pytest.raises(InputError, match="no schedule of 1 step"):
+        timesteps(opened(tiny("qwen-image")), scheduler="unipc", num_inference_steps=1)
+    for given in ({"sigmas": [1, 0.9999, 0.5], "flow_shift": 100}, {"sigmas": [1, 0.5, 1e-50]}):
+        with pytest.raises(InputError, match="too close together"):
+            timesteps(opened(tiny("wan2.1-t2v")), **given)
+    assert len(timesteps(opened(tiny("wan2.1-t2v")), num_inference_steps=1000, flow_shift=100)[0]) == 1000
+
+
+def test_sigmas_that_are_stretched_get_a_note(tiny):
+    steps, notes = timesteps(opened(tiny("qwen-image")), sigmas=[1, 0.5])
+    assert steps == pytest.approx([1000, 20]) and "stretches --sigmas to end at 0.02" in notes[0]
+    assert timesteps(opened(tiny("qwen-image")), sigmas=[1, 0.5], flow_shift=1) == ([1000, 500], [])
 
 
 def test_trained_gates_are_refused_by_name(tiny, tmp_path):

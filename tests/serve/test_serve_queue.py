@@ -148,6 +148,12 @@ def test_the_oldest_results_make_way_and_one_too_large_displaces_none(demo, tmp_
         assert api.listed() == made[3:] and stored_bytes(api) <= quota
 
 
+def test_a_job_records_its_solver_and_sigmas(host):
+    api = host()
+    job = api.ended(api.create({**CLIP, "num_inference_steps": 2, "scheduler": "euler", "sigmas": "1,0.5"}))
+    assert (job["status"], job["scheduler"], job["sigmas"]) == ("completed", "euler", [1, 0.5])
+
+
 def test_a_cancelled_job_displaces_no_result(host, gate):
     api = host(max_stored_jobs=1)
     kept = api.ended(api.create({**CLIP, "num_inference_steps": 1}))["id"]

@@ -209,8 +209,8 @@ def _rescuing_latents(job: Job, pipeline: Pipeline, folder: Path, fps: int, writ
                 error.latents,
                 settings=error.settings,
             ).save(path)
-        source = pipeline.family.checkpoint.source
-        parts = {"--model-path": source, "--vae-path": job.engine.vae_path, "--latents-path": path}
+        family = pipeline.family
+        parts = {"--model-path": family.checkpoint.source, "--vae-path": family.engine.vae_path, "--latents-path": path}
         words = [str(word) for pair in parts.items() if pair[1] for word in pair]
         command = shlex.join(["ditfuse", "generate", *words, "--vae-tiling", "--device", "cpu"])
         raise RunError(f"{error.reason}. The latents are saved; decode them with:\n  {command}") from None

@@ -46,8 +46,10 @@ class Repository:
         wanted = [name for name in self.files if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
         if not wanted:
             return
-        cached = all((self.folder / name).exists() for name in wanted)
-        self.folder = self._snapshot(list(patterns), tqdm_class=_HiddenBar if cached else None)
+        absent = [name for name in wanted if not (self.folder / name).exists()]
+        if absent and self._outage:
+            raise self.missing(absent[0])
+        self.folder = self._snapshot(list(patterns), tqdm_class=None if absent else _HiddenBar)
         # That call has left the branch's commit in the cache, for offline runs. Later files must come from the same.
         self._revision = self.folder.name
 

@@ -99,7 +99,7 @@ def _tiff(data: bytes) -> tuple[bytes, bool]:
     lost = False
     for tag, kind, length, place in entry.iter_unpack(data[first:end]):
         is_bytes = kind in (1, 7) and (length <= offset.size or place + length <= len(data))
-        is_integer = kind in (3, 4) and length == 1
+        is_integer = kind in (3, 4, 8, 9) and length == 1
         if (tag in (_TIFF_XMP, _TIFF_PROFILE) and not is_bytes) or (tag == _TIFF_ORIENTATION and not is_integer):
             lost = True
         elif tag not in _TIFF_UNWANTED:

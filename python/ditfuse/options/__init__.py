@@ -106,7 +106,7 @@ class ModelOptions:
     quantization_ignored_layers: tuple[str, ...] | None = option(
         several(nonblank), "parts of the names of layers that are never multiplied in 8 bits"
     )
-    max_sequence_length: int | None = option(number(1, 512, whole=True), "FLUX.1: T5's tokens, padding included (512)")
+    max_sequence_length: int = option(number(1, 512, whole=True), "FLUX.1: T5's tokens, with padding (512)", 512)
     kernel_backend: str | None = option(choice(*_KERNELS), "auto (default), cuda, hip, triton, cpu or torch")
     attention_backend: str | None = option(
         choice(*_KERNELS, *_ATTENTION_ONLY, **_SGLANG_ATTENTION),

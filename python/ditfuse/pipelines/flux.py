@@ -63,7 +63,7 @@ class Flux(ImageFamily):
         # CLIP gives only a summary, and prompts pass its 77 tokens all the time, so that gets no note.
         clip_len = self.clip.model.config.max_position_embeddings
         short = tokenizing.tokenize(self.clip_tokenizer, prompt, clip_len, None, padding="max_length")
-        t5_len = self.engine.max_sequence_length or TEXT_LEN
+        t5_len = self.engine.max_sequence_length
         return short, tokenizing.tokenize(self.t5_tokenizer, prompt, t5_len, "FLUX.1", padding="max_length")
 
     def encode(self, weights: WeightStore, tokens: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -35,7 +35,7 @@ class Release(NamedTuple):
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"(-fullattn)?(-diffusers)?$|(?<=^longlive).*", "", name.lower().rpartition("/")[2])
+    return re.sub(r"(-fullattn|(?<=t2v-14b)-480p)?(-diffusers)?$|(?<=^longlive).*", "", name.lower().rpartition("/")[2])
 
 
 def _wan(model_id: str, parts: Mapping[str, Kind] = _WAN) -> Release:
@@ -130,9 +130,9 @@ def identify(engine: EngineOptions) -> tuple[str, EngineOptions]:
     release = _chosen(releases, engine.model_id, part.label)
     lacking = [name for name in release.parts if getattr(engine, f"{name}_path") is None]
     others = {network.kind for network in held} - {*networks.TRANSFORMERS}
-    bundled = [name for name in lacking if release.parts[name] in others]
+    bundled = [name for name in lacking if release.parts[name] in others and len(files) == 1]
     note(_explanation(part.label, release, bundled, [name for name in lacking if name not in bundled]))
-    paths: dict[str, Any] = {f"{name}_path": engine.transformer_path for name in bundled}
+    paths: dict[str, Any] = {f"{name}_path": str(files[0]) for name in bundled}
     return release.repository, dataclasses.replace(engine, model_id=release.model_id, **paths)
 
 

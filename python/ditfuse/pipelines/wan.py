@@ -26,7 +26,7 @@ from ..runtime.request import Request
 from ..runtime.schedulers import DMDScheduler
 from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
-from .wan_defaults import AUTHORS_SHIFTS, CONVERTERS_SHIFT, DEFAULTS, FASTWAN, distilled
+from .wan_defaults import AUTHORS_SHIFTS, CONVERTERS_SHIFT, DEFAULTS, distilled
 
 DEMO_WORDS = "a red, green, blue or yellow circle, square or triangle moving left, right, up or down"
 
@@ -161,6 +161,10 @@ class Wan(WanLineage):
         )
         self.image_encoder: ComponentSpec | None = None
         if first.image_dim:
+            if not (engine.image_encoder_path or (checkpoint.folder / "image_encoder").is_dir()):
+                raise InputError(
+                    f"the transformer is Wan2.1 I2V's or FLF2V's; {checkpoint.source} has no image_encoder"
+                )
             self.image_encoder = self.add("image_encoder", "image_encoder", encoders.clip_image_encoder)
             clip = self.image_encoder.model.config
             self.require_fit(CLIP=(first.image_dim, clip.hidden_size))
@@ -182,9 +186,8 @@ class Wan(WanLineage):
             self.set_boundary(boundary)
 
     def _choose_variant(self) -> None:
-        self.choose_model(DEFAULTS | FASTWAN, self._told_from_checkpoint())
-        if self.model_id in FASTWAN or self.checkpoint.index["_class_name"] == "WanDMDPipeline":
-            self.model_id = self.model_id.removeprefix("Fast")
+        self.choose_model(DEFAULTS, self._told_from_checkpoint())
+        if self.checkpoint.index["_class_name"] == "WanDMDPipeline" and not self.engine.model_id:
             self.defaults = distilled(self.defaults)
         shift = self.scheduler_config.get("flow_shift")
         # Wan2.1's image models can run from each other's folders.
@@ -214,7 +217,9 @@ class Wan(WanLineage):
             )
         changes: dict[str, Any] = {}
         if "dmd_denoising_steps" not in given and (options.scheduler or options.sigmas):
-            options = dataclasses.replace(options, dmd_denoising_steps=None)  # They replace FastWan's own.
+            # They replace FastWan's own steps, which are for lcm.
+            solver = options.scheduler or ("lcm" if options.dmd_denoising_steps else None)
+            options = dataclasses.replace(options, dmd_denoising_steps=None, scheduler=solver)
         if steps := options.dmd_denoising_steps:
             _check_dmd_steps(options, given)
             changes = {"num_inference_steps": len(steps), "flow_shift": None}
@@ -267,7 +272,7 @@ def _check_dmd_steps(options: SamplingOptions, given: Collection[str]) -> None:
     if "num_inference_steps" in given and options.num_inference_steps != len(options.dmd_denoising_steps or ()):
         clashes.append("other --num-inference-steps")
     if clashes:
-        advice = "" if "dmd_denoising_steps" in given else ", or leave this model's own with --scheduler lcm"
+        advice = "" if "dmd_denoising_steps" in given else ", or replace this model's own with --scheduler lcm"
         raise InputError(
             f"--dmd-denoising-steps lists every timestep as the model gets it, so give no {clashes[0]}{advice}"
         )

@@ -29,8 +29,6 @@ DEFAULTS = {
     "Wan2.2-TI2V-5B": SamplingOptions(CHINESE_NEGATIVE_PROMPT, 704, 1280, 121, 24, 50, 5.0),
     "demo": SamplingOptions("", 64, 64, 17, 16, 20, 2.0),
 }
-# FastVideo's distillations have their base's weights' shapes, and are known by its name once loaded.
-FASTWAN = {f"Fast{name}": DEFAULTS[name] for name in ("Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B", "Wan2.2-TI2V-5B")}
 # diffusers' converter wrote this shift into most of the folders, whatever the authors use.
 CONVERTERS_SHIFT = 3.0
 AUTHORS_SHIFTS = {
@@ -44,9 +42,12 @@ AUTHORS_SHIFTS = {
 
 
 def distilled(base: SamplingOptions) -> SamplingOptions:
-    """FastWan's. Those of Wan2.1 were trained on 61 frames."""
-    frames = 61 if base.num_frames == 81 else base.num_frames
+    """FastWan's, from those of the model that it was distilled from."""
     steps = (1000.0, 757.0, 522.0)
-    return dataclasses.replace(
-        base, num_frames=frames, num_inference_steps=len(steps), guidance_scale=1.0, dmd_denoising_steps=steps
-    )
+    if base.fps == 16:  # FastVideo has one preset for all of Wan2.1's.
+        base = dataclasses.replace(base, height=480, width=832, num_frames=61)
+    return dataclasses.replace(base, num_inference_steps=len(steps), guidance_scale=1.0, dmd_denoising_steps=steps)
+
+
+for _base in ("Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B", "Wan2.2-TI2V-5B"):
+    DEFAULTS[f"Fast{_base}"] = distilled(DEFAULTS[_base])

@@ -102,7 +102,8 @@ def check_request(
     _check_approximations(family, options, degrees)
     if options.num_frames > family.max_frames:
         raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {family.max_frames}")
-    family.scheduler(options)
+    if (last := family.scheduler(options).config.get("shift_terminal")) and options.sigmas:
+        note(f"{model} stretches --sigmas to end at {last:g}; with a --flow-shift it does not")
     if family.shift_note and options.flow_shift == family.defaults.flow_shift and given.get("flow_shift") is None:
         note(family.shift_note)
     if noise is not None:

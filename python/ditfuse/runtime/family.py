@@ -119,7 +119,7 @@ class Family(abc.ABC):
     def choose_model(self, defaults: dict[str, SamplingOptions], told_from_checkpoint: str) -> None:
         given = str(self.engine.model_id or self.checkpoint.index.get("_model_id") or told_from_checkpoint)
         wanted = given.lower().rpartition("/")[2].removesuffix("-diffusers")
-        names = [name for name in defaults if name.lower() in (wanted, re.sub(r"-(\d+b|fullattn)$", "", wanted))]
+        names = [name for name in defaults if name.lower() in (wanted, re.sub(r"-(\d+b|480p|fullattn)$", "", wanted))]
         if not names:
             known = ", ".join(defaults)
             raise InputError(f"model_id (--model-id) is {given!r}; for this pipeline it must be one of {known}")

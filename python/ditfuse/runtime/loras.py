@@ -110,12 +110,14 @@ def _shares(
     # Where there are experts, they are what people train LoRAs for.
     usual = [spec for spec in dits if spec.role == "expert"] or dits
     has_second = any(layer.owner == "transformer_2" for layer in layers)
+    has_text = any(layer.is_for_text for layer in layers)
     shares = {}
     for spec in networks if target == "all" else [spec for spec in networks if spec.name == target]:
         own = f"transformer_{usual.index(spec) + 1}" if spec in usual else spec.name
         # FLUX.1's two encoders have no layer's name in common, and not every prefix tells them apart.
         owners = {own} if spec.is_dit else {own, "text_encoder"}
-        if (spec in usual or spec.name == target) and not (has_second and own == "transformer_2"):
+        takes_unnamed = spec in usual or (spec.name == target and (spec.is_dit or not has_text))
+        if takes_unnamed and not (has_second and own == "transformer_2"):
             owners.add("")
         if its_layers := [layer for layer in layers if layer.owner in owners]:
             shares[spec] = its_layers

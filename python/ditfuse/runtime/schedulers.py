@@ -56,8 +56,11 @@ def make_scheduler(
         scheduler.set_begin_index(0)
     except Exception as error:  # Each scheduler has its own way to reject a config.
         raise InputError(f"the checkpoint's {name} cannot be set up: {first_line(error)}") from None
-    if not scheduler.timesteps.isfinite().all():
+    levels = scheduler.sigmas[:-1] if name == _UNIPC else scheduler.timesteps
+    if not levels.isfinite().all():
         raise InputError(f"the checkpoint's {name} has no schedule of {steps} step(s); use more, or a --flow-shift")
+    if name == _UNIPC and not ((levels.diff() < 0).all() and levels[-1] > 0):
+        raise InputError("after the shift, some sigmas are too close together for UniPC; use --scheduler euler")
     return DMDScheduler(scheduler.timesteps.tolist(), scheduler.config) if options.scheduler == "lcm" else scheduler
 
 

@@ -7,6 +7,7 @@ import diffusers
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from ditfuse import DitfuseWarning, InputError
 from support.families import load_diffusers
@@ -52,6 +53,8 @@ def assert_strengths(pipeline, tmp_path, expected, metadata=None, config=None, a
         ({"metadata": header(lora_alpha=2, use_rslora=True)}, (2**0.5, 2**-0.5)),
         ({"metadata": header(lora_alpha=2) | {"alpha": "16"}, "config": FITTING}, (1, 0.25)),
         ({"metadata": {"lora_adapter_metadata": '{"lora_alpha": 4}'}}, (2, 0.5)),
+        ({"metadata": {"lora_adapter_metadata": "{}", "lora_alpha": "4"}}, (2, 0.5)),
+        ({"config": {**FITTING, "peft_type": "LORA", "target_modules": ["to_out.0"]}}, (2, 0.5)),
         ({"config": FITTING}, (2, 0.5)),
         ({"config": {"lora_alpha": 4}}, (2, 0.5)),
         ({"config": {**FITTING, "alpha_pattern": {r"^blocks\.[1-9]\..*": 24}}}, (2, 3)),
@@ -70,6 +73,8 @@ def test_strength_is_alpha_over_each_layers_own_rank(opened, tmp_path, given, st
         ({"metadata": {"lora_alpha": "4", "alpha": "16"}}, (2, 0.5), "two alphas; 4 is used"),
         ({"config": {"r": 16, "lora_alpha": 4}}, (1, 1), "is ignored, since its rank or alpha"),
         ({"config": FITTING, "metadata": {"alpha": "2"}}, (1, 0.25), "is ignored, since its rank or alpha"),
+        ({"config": {**FITTING, "target_modules": ["q_proj"]}}, (1, 1), "its method or its layers"),
+        ({"config": {**FITTING, "peft_type": "LOKR"}}, (1, 1), "its method or its layers"),
         ({"config": "{"}, (1, 1), "not valid JSON.* it is ignored"),
         ({"config": {**FITTING, "init_lora_weights": "pissa_niter_4"}}, (2, 0.5), "began with pissa"),
         ({"alphas": (1, 1), "lora_alpha": 4}, (0.5, 0.125), "--lora-alpha has no effect"),
@@ -137,6 +142,16 @@ def test_patterns_mean_what_they_do_in_peft_however_it_is_saved(tiny, opened, tm
     for name in ("peft", "renamed", "model", "pipeline"):
         wan.set_lora(tmp_path / name)
         torch.testing.assert_close(respelled(dit_of(wan).load(), spelling=0), expected)
+
+
+def test_the_second_expert_takes_the_firsts_fields_if_it_has_none(opened, tmp_path):
+    wan = opened("wan2.2-t2v")
+    tensors, product = lora_of("transformer_2.blocks.0.attn1.to_out.0", 60, 60, 2)
+    before = wan.weights["transformer_2"].load().blocks[0].self_attention.out.weight.clone()
+    save_file(tensors, tmp_path / "second.safetensors", header(lora_alpha=6))
+    wan.set_lora(tmp_path / "second.safetensors")
+    after = wan.weights["transformer_2"].load().blocks[0].self_attention.out.weight
+    torch.testing.assert_close(after - before, 3 * product)
 
 
 def test_each_network_has_its_own_fields(opened, tmp_path):

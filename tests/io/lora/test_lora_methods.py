@@ -127,6 +127,31 @@ def test_a_dora_scale_for_outputs_is_pefts_magnitude(opened, tmp_path):
         torch.testing.assert_close(changes(wan, {**pair, f"{layer}.{key}": given}, tmp_path), expected)
 
 
+@pytest.mark.parametrize("scale", [1.5, -0.5])
+def test_a_dora_scale_moves_the_weight_any_share_of_the_way(opened, tmp_path, scale):
+    wan, layer = opened("wan2.1-t2v"), "blocks.0.attn1.to_k"
+    tensors = {**lora_of(layer, 60, 60)[0], f"{layer}.dora_scale": torch.rand(60, 1)}
+    expected = {name: scale * change for name, change in changes(wan, tensors, tmp_path).items()}
+    torch.testing.assert_close(changes(wan, tensors, tmp_path, lora_scale=scale), expected)
+
+
+def test_a_file_named_twice_gives_the_encoder_only_its_own_layers(opened, tmp_path):
+    """Wan's authors have a blocks.0.norm2 in their T5 too."""
+    wan, change = opened("wan2.1-t2v"), torch.randn(60)
+    text, product = lora_of("text_encoder.encoder.block.0.layer.0.SelfAttention.q", 16, 24)
+    file = saved({**text, "transformer.blocks.0.norm2.diff": change}, tmp_path / "both.safetensors")
+
+    def weights():
+        encoder = wan.weights["text_encoder"].load().encoder
+        return dit_of(wan).load().blocks[0].cross_norm.weight.clone(), encoder.block[0].layer[
+            0
+        ].SelfAttention.q.weight.clone()
+
+    before = weights()
+    wan.set_lora([file, file], [1, 0.5], ["transformer", "text_encoder"])
+    torch.testing.assert_close(weights(), (before[0] + change, before[1] + 0.5 * product))
+
+
 def test_a_convolutions_input_channel_has_one_length(opened, tmp_path):
     wan, scales = opened("wan2.1-t2v"), torch.rand(1, 16, 1, 1, 1)
     w1, w2 = torch.randn(6, 4), torch.randn(10, 4, 1, 2, 2)

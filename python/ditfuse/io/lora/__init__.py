@@ -22,7 +22,7 @@ _PLAIN = {
     "diff_b": ["_bias"],
     "diff_m": ["_modulation", "_scale_shift_table", ""],
 }
-_REPEATED = "repeat layers that it also has under other names, and are left out"
+_REPEATED = "repeat layers that it also has under other names, wholly or in part, and are left out"
 _MISFIT = "were made for a layer of another size, and are unused"
 
 
@@ -57,7 +57,7 @@ class LoraFile:
             if not tensor.readable:
                 raise InputError(f"{key} in {file} is {tensor.kind}, which is not a floating-point type")
         ranks = {rank for layer in self.layers if (rank := rank_of(layer, self._stored))}
-        self._configs = read_configs(file, ranks, any("alpha" in layer.keys for layer in self.layers))
+        self._configs = read_configs(file, ranks, self.layers)
         self._values: dict[str, Tensor] = {}
         self.unused = set(self._stored)
         self.reasons: dict[str, str] = {}  # why a tensor that matches a layer was not applied to it

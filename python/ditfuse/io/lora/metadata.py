@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import InputError, note
 from ..tensors import read_metadata
 from ..text import read_mapping
+from .factors import METHODS
 from .names import Layer
 
 _PLAIN_ENTRIES = ("lora_alpha", "network_alpha", "alpha")
@@ -49,18 +50,18 @@ class Config:
         return next((v for p, v in patterns if p.fullmatch(layer.path) or p.fullmatch(layer.name)), usual)
 
 
-def read_configs(file: Path, ranks: Collection[int], has_alpha_tensors: bool) -> dict[str, Config]:
+def read_configs(file: Path, ranks: Collection[int], layers: Collection[Layer]) -> dict[str, Config]:
     """By a layer's owner. The one under "" serves every other."""
     header = read_metadata(file)
     beside = file.with_name("adapter_config.json")
     if file.stem == "adapter_model" and beside.exists():
         return {"": Config(read_mapping(beside), file)}
+    # With these, a trainer's alpha in the header is only a record, and the file is not PEFT's.
+    has_alpha_tensors = any("alpha" in layer.keys for layer in layers)
+    alpha = None if has_alpha_tensors else _plain_alpha(header, file)
     if "lora_adapter_metadata" in header:
-        return _from_diffusers(header["lora_adapter_metadata"], file)
-    if has_alpha_tensors:  # Then a trainer's alpha in the header is only a record, and the file is not PEFT's.
-        return {"": Config({}, file)}
-    alpha = _plain_alpha(header, file)
-    config = _borrowed(beside, file, ranks, alpha) if beside.exists() else {}
+        return _from_diffusers(header["lora_adapter_metadata"], file, alpha)
+    config = _borrowed(beside, file, ranks, alpha, layers) if beside.exists() and not has_alpha_tensors else {}
     return {"": Config({"lora_alpha": alpha, **config}, file)}
 
 
@@ -68,7 +69,7 @@ def _alpha_of(config: Mapping[str, Any]) -> Any:
     return config.get("alpha") if config.get("lora_alpha") is None else config["lora_alpha"]
 
 
-def _from_diffusers(text: str, file: Path) -> dict[str, Config]:
+def _from_diffusers(text: str, file: Path, plain_alpha: float | None) -> dict[str, Config]:
     """A pipeline puts a network's name before each field, and a lone model does not."""
     fields: dict[str, dict[str, Any]] = {network: {} for network in ("", *_NETWORKS)}
     try:
@@ -79,7 +80,7 @@ def _from_diffusers(text: str, file: Path) -> dict[str, Config]:
         raise InputError(f"the lora_adapter_metadata of {file} is not a JSON object") from None
     first, second = fields.pop("transformer"), fields.pop("transformer_2")
     own = {**fields, "": first or second, "transformer_2": second or first}
-    return {owner: Config(fields[""] | values, file) for owner, values in own.items()}
+    return {owner: Config({"alpha": plain_alpha} | fields[""] | values, file) for owner, values in own.items()}
 
 
 def _plain_alpha(header: Mapping[str, str], file: Path) -> float | None:
@@ -98,7 +99,9 @@ def _plain_alpha(header: Mapping[str, str], file: Path) -> float | None:
     return found
 
 
-def _borrowed(beside: Path, file: Path, ranks: Collection[int], alpha: float | None) -> dict[str, Any]:
+def _borrowed(
+    beside: Path, file: Path, ranks: Collection[int], alpha: float | None, layers: Collection[Layer]
+) -> dict[str, Any]:
     """Weights are often renamed, but in a folder of many adapters the config may be another's."""
     try:
         config = read_mapping(beside)
@@ -110,6 +113,18 @@ def _borrowed(beside: Path, file: Path, ranks: Collection[int], alpha: float | N
     if ("r" in config and any(rank not in its_ranks for rank in ranks)) or alpha not in (None, _alpha_of(config)):
         note(f"{beside} is ignored, since its rank or alpha is not that of {file.name}")
         return {}
+    if not _describes(config, layers):
+        note(f"{beside} is ignored, since its method or its layers are not those of {file.name}")
+        return {}
     if any(file.parent.glob("adapter_model.*")):
         note(f"{file.name} takes its alpha from {beside}; if that is only adapter_model's, give --lora-alpha")
     return config
+
+
+def _describes(config: Mapping[str, Any], layers: Collection[Layer]) -> bool:
+    method = config.get("peft_type")
+    roles = METHODS.get(str(method).lower(), ())
+    if method and not any(role in layer.keys for layer in layers for role in roles):
+        return False
+    targets = config.get("target_modules")
+    return not isinstance(targets, list) or any(layer.path.endswith(str(end)) for layer in layers for end in targets)
