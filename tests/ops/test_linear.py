@@ -29,8 +29,11 @@ def test_every_route_gives_the_product(monkeypatch, dtype, onednn):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(2, 9, 64), (9, 64), (64,), (2, 0, 64)], ids=str)
+@pytest.mark.parametrize("widened", [False, True], ids=["as this CPU does", "as without bf16 instructions"])
 @torch.no_grad()
-def test_every_route_applies_gelu_in_its_tanh_form(dtype, shape):
+def test_every_route_applies_gelu_in_its_tanh_form(dtype, shape, widened, monkeypatch):
+    if widened:
+        monkeypatch.setitem(_linear._NATIVE_16_BIT, torch.bfloat16, False)
     x, weight, bias = random(*shape, dtype=dtype), random(24, 64, dtype=dtype) / 8, random(24, dtype=dtype)
     exact = torch.nn.functional.gelu(x.double() @ weight.double().T + bias, approximate="tanh")
     for route in ["auto", *_linear.routes(x, weight, bias, True)]:

@@ -78,8 +78,9 @@ def linear(
         raise shape_error("out", out, str(list(shape)))
     if x.is_cpu and not multiplies_natively(x.dtype):
         operands = _cast(x, torch.float32), _cast(weight, torch.float32), None if bias is None else bias.float()
-        wide = linear(*operands, backend=backend)
-        return _activated(_cast(wide, x.dtype) if out is None else out.copy_(wide), gelu)
+        in_epilogue = gelu and backend == "onednn/gelu"
+        wide = linear(*operands, gelu=in_epilogue, backend=backend)
+        return _activated(_cast(wide, x.dtype) if out is None else out.copy_(wide), gelu and not in_epilogue)
     tracked = torch.is_grad_enabled()
     if backend not in (None, "auto"):
         _check_route(backend, routes(x, weight, bias, gelu))
