@@ -178,7 +178,7 @@ class StoredInt8Weight(Int8Weight):
 
     def scratch_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
-        return (values + 26 * min(values, 2**25)) * has_deltas
+        return (values + 22 * min(values, 2**25)) * has_deltas
 
     def _read_stored(self, values: Tensor, scales: Tensor) -> None:
         read_together((piece.as_bytes(), target) for piece, target in self.targets(values.view(torch.uint8)))
@@ -214,6 +214,7 @@ class StoredInt8Weight(Int8Weight):
             dither = torch.empty_like(levels).uniform_(-0.499, 0.499, generator=generator)
             held.values[rows] = levels.div_(growth).add_(dither).round_().nan_to_num_()
             held.scales[rows] *= growth
+            del change, levels, dither  # Or they would stay while the next rows are rotated.
         return held
 
 
