@@ -11,7 +11,7 @@ from ..io import media
 from ..runtime.pipeline import Pipeline
 from .errors import ApiError, cancelled
 from .metrics import Metrics
-from .schemas import COMMON, EXTRAS, SCHEDULE, TIMING, JobRequest
+from .schemas import SETTINGS, JobRequest
 from .store import Job, Store
 from .worker import Task
 
@@ -27,8 +27,7 @@ class Generation(Task):
         self._metrics = metrics
         (prompt,) = checked.request.prompts
         options = checked.request.options
-        names = *COMMON, *SCHEDULE, *TIMING, *EXTRAS
-        settings = {name: value for name in names if (value := getattr(options, name)) is not None}
+        settings = {name: value for name in SETTINGS if (value := getattr(options, name)) is not None}
         outputs = options.num_outputs_per_prompt
         self.job = Job(self.name, pipeline.model_id, prompt, settings, checked.format, outputs, notes=checked.notes)
         self._sampled = 0.0  # in outputs

@@ -20,7 +20,6 @@ from .options import ServeOptions
 # All that is passed on to the pipeline. Other sampling options name files, so a new one stays out until it is listed.
 COMMON = ("negative_prompt", "width", "height", "num_inference_steps", "guidance_scale", "flow_shift", "seed")
 APPROXIMATE = tuple(option_names(ApproximateOptions))
-SCHEDULE = ("scheduler", "sigmas")
 TIMING = ("num_frames", "fps")
 EXTRAS = (
     "guidance_scale_2",
@@ -30,6 +29,8 @@ EXTRAS = (
     "embedded_cfg_scale",
     "cfg_normalization",
 )
+_UNTIMED = (*COMMON, "scheduler", "sigmas", *EXTRAS)
+SETTINGS = (*_UNTIMED, *TIMING)  # what a job records
 # OpenAI's fields that choose nothing here, with the values that describe what happens anyway.
 _FIXED = {
     "quality": choice("auto", "standard", "lossless"),
@@ -45,9 +46,7 @@ _SHARED: tuple[str, ...] = (
     "output_quality",
     "output_compression",
     UPLOAD,
-    *COMMON,
-    *SCHEDULE,
-    *EXTRAS,
+    *_UNTIMED,
     *_FIXED,
 )
 _SHARED += APPROXIMATE
@@ -128,9 +127,7 @@ class RequestParser:
         quality = read("output_compression", number(0, 100, whole=True), named_quality)
         inline = read("response_format", choice("url", "b64_json")) == "b64_json"
 
-        sampling = {
-            name: fields[name] for name in (*COMMON, *SCHEDULE, *TIMING, *EXTRAS, *APPROXIMATE) if name in fields
-        }
+        sampling = {name: fields[name] for name in (*SETTINGS, *APPROXIMATE) if name in fields}
         sampling |= read("size", _size, {}) | ({"num_frames": 1} if kind == "image" else {})
         parsed = parse_options(self._pipeline.defaults, sampling)
         self._check_limits(parsed, sampling)
