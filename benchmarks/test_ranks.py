@@ -1,5 +1,6 @@
 """CPU ranks of one thread each against one such rank, and the bytes that each split sends."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -23,6 +24,7 @@ SPLITS = {
     "cfg": {"enable_cfg_parallel": True},
     "ulysses": {"ulysses_degree": 2},
     "ring": {"ring_degree": 2},
+    "tp": {"tp_size": 2},
     # Two whole samples that never talk: the most that these cores can give.
     "apart": {"dp_size": 2},
 }
@@ -46,13 +48,18 @@ def test_two_ranks_against_one(tmp_path, report, request):
     speedups = {name: seconds["one"] / seconds[name] for name in SPLITS}
     report("  ".join(f"{name} {seconds[name]:.2f} s a step ({speedups[name]:.2f}x)" for name in seconds))
     torch.testing.assert_close(latents, dict.fromkeys(SPLITS, latents["one"]), rtol=0, atol=1e-4)
-    assert min(speedups[name] for name in ("cfg", "ulysses", "ring")) >= 1.8
+    assert min(speedups[name] for name in ("cfg", "ulysses", "ring", "tp")) >= 1.8
 
 
 def values_sent_in_attention(tokens, width, layers, cfg, ring, ulysses):
     """By one rank in one guided step."""
     held = tokens * width / (ring * ulysses)
     return 2 / cfg * layers * held * (4 * (ulysses - 1) / ulysses + 2 * (ring - 1))
+
+
+def values_reduced(tokens, width, layers):
+    """By each rank of a --tp-size group in one guided step of Wan: three results a block, and the norms' sums."""
+    return 2 * layers * (3 * tokens * width), 2 * layers * (3 * tokens)
 
 
 COUNTED = [(1, 1, 4), (1, 4, 1), (1, 2, 2), (2, 1, 2), (2, 2, 1)]
@@ -76,16 +83,34 @@ def count_bytes(folder):
         with ditfuse.load(folder, device="cpu", **split) as pipeline:
             pipeline.generate("cat", height=64, width=64, num_frames=5, num_inference_steps=1)
         counts.append(sent[0])
+    reduced = count_reduced(folder)
     if dist.get_rank() == 0:
-        print(json.dumps(counts))
+        print(json.dumps([counts, reduced]))
+
+
+def count_reduced(folder):
+    """The bytes of a step's all-reduces in bf16, and in fp32. The first step also norms the text's keys."""
+    reduced, all_reduce = collections.Counter(), dist.all_reduce
+
+    def counted(values, *arguments, **options):
+        reduced[values.dtype] += values.nbytes
+        return all_reduce(values, *arguments, **options)
+
+    dist.all_reduce = counted
+    request = {"height": 64, "width": 64, "num_frames": 5, "num_inference_steps": 2}
+    with ditfuse.load(folder, device="cpu", tp_size=4) as pipeline:
+        pipeline.generate("cat", on_step=lambda done, *_: done == 1 and reduced.clear(), **request)
+    return reduced[torch.bfloat16], reduced[torch.float32]
 
 
 def test_bytes_sent_in_a_step(tmp_path, report):
     """Counted on a tiny model, which checks the formula. The figures for Wan 14B at 720p are calculated from it."""
     folder = save_wan(tmp_path / "wan", {**TINY_DIT, "num_attention_heads": 4})
-    counts = json.loads(torchrun(4, __file__, folder).stdout)
+    counts, reduced = json.loads(torchrun(4, __file__, folder).stdout)
     assert counts == pytest.approx([2 * values_sent_in_attention(32, 80, 2, *split) for split in COUNTED])
     report(f"counted for (cfg, ring, ulysses): {dict(zip(COUNTED, counts, strict=True))}")
+    results, sums = values_reduced(32, 80, 2)
+    assert reduced == [2 * results, 4 * sums]
     tokens, width, ffn, layers = 75600, 5120, 13824, 40
     flops = 2 * layers * tokens * (4 * tokens * width + 12 * width**2 + 4 * width * ffn)
     for split in ((2, 1, 1), (1, 1, 8), (1, 8, 1), (2, 1, 4), (2, 4, 8), (1, 8, 8)):
@@ -96,6 +121,10 @@ def test_bytes_sent_in_a_step(tmp_path, report):
         attention, link = 8 * layers * tokens**2 * width / 600e12 / gpus, 300e9 if gpus <= 8 else 40e9
         step = flops / 600e12 / gpus + inside / 300e9 + max((sent - inside) / link - attention * (ring - 1) / ring, 0)
         report(f"calculated, {split}: {sent / 1e9:.1f} GB a rank, {step:.2f} s a step, {flops / 600e12 / step:.1f}x")
+    for tp in (2, 8):
+        sent = 2 * values_reduced(tokens, width, layers)[0] * 2 * (tp - 1) / tp  # A ring all-reduce, in bf16.
+        step = flops / 600e12 / tp + sent / 300e9
+        report(f"calculated, tp {tp}: {sent / 1e9:.1f} GB a rank, {step:.2f} s a step, {flops / 600e12 / step:.1f}x")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The demo model behind a real server on loopback: under load, beside `generate`, and while it is busy.
+"""A real server on loopback: under load, beside `generate`, and while it is busy.
 
 pytest benchmarks/test_server.py -s
 """
@@ -16,23 +16,53 @@ import pytest
 import torch
 
 import ditfuse
-from serve.harness import CLIP, ENDLESS, PROMPT, QUICK, eventually, spawned
+from serve.harness import CLIP, ENDLESS, PROMPT, QUICK, encoded, eventually, frames, pixels, spawned
+from support import families
+from support.editing import blot, photo
+from support.loras import save_lora
 
 VIDEOS, IMAGES = "/v1/videos", "/v1/images/generations"
+EDITS = "/v1/images/edits"
 MALFORMED = [
     b'{"prompt": ',
-    {**CLIP, "size": "70x64"},
-    {**CLIP, "num_frames": 4001},
-    {**CLIP, "prompt": "a" * 20_000},
-    {**CLIP, "output_path": "elsewhere"},
+    {**QUICK, "size": "70x64"},
+    {**QUICK, "num_frames": 4001},
+    {**QUICK, "prompt": "a" * 20_000},
+    {**QUICK, "output_path": "elsewhere"},
 ]
+# The server's own LoRA is chalk.
+LORAS = [None, None, ["ink"], [{"name": "ink", "strength": 0.5}, {"name": "chalk", "strength": 2}], []]
+FIRST, SECOND, MASK = (encoded(picture) for picture in (photo(131, 77), photo(67, 150, seed=2), blot(131, 77)))
+UPLOADS = {
+    "edit": [("image[]", FIRST), ("image[]", SECOND), ("reference_area", 64 * 64)],
+    "masked edit": [("image", FIRST), ("mask", MASK), ("strength", 0.8), ("reference_area", 64 * 64)],
+}
+# No model both edits and makes videos.
+MIXES = {"demo": ["video", "image"] * 4, "flux.2-klein-base": ["edit", "image", "masked edit", "edit"] * 2}
 
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
-    flags = ["--max-steps", 1000, "--max-queue-size", 12, "--max-stored-jobs", 100]
-    with spawned(tmp_path_factory.mktemp("server") / "jobs", *flags) as api:
+    with spawned(tmp_path_factory.mktemp("server") / "jobs", "--max-steps", 1000) as api:
         yield api
+        assert "Traceback" not in api.log.read_text()
+
+
+@pytest.fixture(params=MIXES)
+def loaded(request, tmp_path):
+    """A server with a short queue and LoRAs, and the kinds of job that it gets."""
+    if (model := request.param) == "demo":
+        with ditfuse.load("demo", device="cpu") as pipeline:
+            folder = pipeline.family.checkpoint.folder
+    else:
+        model = folder = families.save(model, tmp_path / "model")
+    (shelf := tmp_path / "loras").mkdir()
+    for name in ("ink", "chalk"):
+        save_lora(folder, shelf / f"{name}.safetensors")
+    flags = ["--max-steps", 1000, "--max-queue-size", 12, "--max-stored-jobs", 100, "--lora-dir", shelf]
+    with spawned(tmp_path / "jobs", *flags, model=model) as api:
+        api.ok("POST", "/v1/set_lora", {"lora_path": "chalk"})
+        yield api, MIXES[request.param]
         assert "Traceback" not in api.log.read_text()
 
 
@@ -40,23 +70,30 @@ def milliseconds(seconds):
     return f"median {statistics.median(seconds) * 1e3:.1f} ms, worst {max(seconds) * 1e3:.1f} ms"
 
 
-def test_500_requests_from_16_clients(api):
+def test_500_requests_from_16_clients(loaded):
     """There are more clients than places in the queue, so some are told to come back."""
-    server, kinds = psutil.Process(api.process.pid), ["video", "image"] * 4 + ["malformed", "dropped"]
+    api, mix = loaded
+    server, kinds = psutil.Process(api.process.pid), [*mix, "malformed", "dropped"]
     resident, turned_away = [], []
 
-    def accepted(route, fields):
-        while (reply := api.call("POST", route, fields)).status == 429:
-            turned_away.append(route)
+    def accepted(send):
+        while (reply := send()).status == 429:
+            turned_away.append(reply)
             time.sleep(int(reply.headers["Retry-After"]))
         assert reply.status == 200, reply.body
         return reply.json
 
-    def made(kind, seed):
+    def made(kind, variant):
+        """The variants have one seed but for the second, so only their LoRAs tell them apart."""
+        own = {"seed": int(variant == 1), "lora": LORAS[variant]}
+        if kind in UPLOADS:
+            parts = [*QUICK.items(), *UPLOADS[kind], ("seed", own["seed"])]
+            parts += [] if own["lora"] is None else [("lora", json.dumps(own["lora"]))]
+            return base64.b64decode(accepted(lambda: api.form(EDITS, parts))["data"][0]["b64_json"])
         if kind == "image":
-            reply = accepted(IMAGES, {**QUICK, "seed": seed, "response_format": "b64_json"})
+            reply = accepted(lambda: api.call("POST", IMAGES, {**QUICK, **own, "response_format": "b64_json"}))
             return base64.b64decode(reply["data"][0]["b64_json"])
-        name = accepted(VIDEOS, {**CLIP, "seed": seed})["id"]
+        name = accepted(lambda: api.call("POST", VIDEOS, CLIP | own))["id"]
         while not api.job(name)["completed_at"]:
             time.sleep(0.25)
         return api.content(name)
@@ -65,23 +102,25 @@ def test_500_requests_from_16_clients(api):
         if number % 2:
             api.send("POST", VIDEOS, json.dumps(CLIP)[:20], {"Content-Length": "200"}).close()
             return
-        connection = api.send("POST", IMAGES, {**QUICK, "num_inference_steps": 1000})
+        connection = api.send("POST", IMAGES, {**QUICK, "num_inference_steps": 1000, "lora": "ink"})
         time.sleep(random.Random(number).uniform(0.05, 2))  # It may be waiting by then, or running.
         connection.close()
 
     def one(number):
-        kind, seed = kinds[number % 10], number // 10 % 5
+        kind, variant = kinds[number % 10], (number + number // 10) % 5  # Neighbours differ in their LoRAs.
         if kind == "malformed":
-            assert api.call("POST", VIDEOS, MALFORMED[seed]).status == 400
+            assert api.call("POST", VIDEOS if "video" in mix else IMAGES, MALFORMED[variant]).status == 400
         elif kind == "dropped":
             drop(number // 10)
         else:
-            assert made(kind, seed) == expected[kind, seed]
+            assert made(kind, variant) == expected[kind, variant]
         resident.append(server.memory_info().rss / 2**20)
         return kind
 
-    expected = {(kind, seed): made(kind, seed) for kind in ("video", "image") for seed in range(5)}
-    assert len(set(expected.values())) == 10
+    expected = {(kind, variant): made(kind, variant) for kind in dict.fromkeys(mix) for variant in range(5)}
+    # By their pixels, since a file also carries its settings.
+    seen = {(frames if kind == "video" else pixels)(data).tobytes() for (kind, _), data in expected.items()}
+    assert len(seen) == len(expected)
     completed, files = api.metric("ditfuse_jobs_total", outcome="completed"), server.num_fds()
     started = time.perf_counter()
     with ThreadPoolExecutor(16) as clients:

@@ -4,6 +4,8 @@ Blocks of a kind are alike, so one of each stands for all. A CPU gets few tokens
 instructions: without them torch multiplies bf16 seven times slower, and the race would be no contest.
 """
 
+import functools
+
 import pytest
 import torch
 
@@ -31,31 +33,37 @@ def wan(theirs, ours, dtype, rows, columns):
     return lambda: ours(latents, timestep, cond, ctx), lambda: theirs(latents.to(dtype), each, padded, image).sample
 
 
-def joint(theirs, ours, dtype, rows, columns):
+def joint(theirs, ours, dtype, rows, columns, references=0):
+    """Each reference is as large as the image."""
     kind, timestep = type(ours).__name__, torch.tensor([500.0])
-    words, latents = 64 if "Qwen" in kind else 512, torch.randn(1, ours.config.in_channels, rows, columns)
+    words = 64 + 192 * references if "Qwen" in kind else 512
+    images = torch.randn(1 + references, 1, ours.config.in_channels, rows, columns)
+    spread, *others = torch.pixel_shuffle(images, ours.patch)
     text = MMDiTCond(
         torch.randn(1, words, ours.config.joint_attention_dim).to(dtype),
         torch.randn(1, 768).to(dtype),
         torch.tensor([4.0]),
+        others,
     )
     arguments = {
         "encoder_hidden_states": text.text,
         "timestep": timestep / 1000,
-        "img_shapes": [[(1, rows, columns)]],
+        "img_shapes": [[(1, rows, columns)] * len(images)],
     }
     if "Flux" in kind:
         axes = len(ours.config.axes_dims_rope)
-        text_ids, image_ids = torch.zeros(words, axes), torch.zeros(rows * columns, axes)
-        text_ids[:, 3:], image_ids[:, 1:3] = torch.arange(words)[:, None], torch.ones(rows, columns).nonzero()
+        text_ids, image_ids = torch.zeros(words, axes), torch.zeros(len(images) * rows * columns, axes)
+        text_ids[:, 3:] = torch.arange(words)[:, None]
+        image_ids[:, :3] = torch.ones(len(images), rows, columns).nonzero()
+        image_ids[:, 0] *= 10 if axes == 4 else 1
         del arguments["img_shapes"]
         arguments |= {"txt_ids": text_ids, "img_ids": image_ids, "guidance": text.guidance}
         arguments |= {"pooled_projections": text.pooled} if axes == 3 else {}
-    spread, tokens = torch.pixel_shuffle(latents, ours.patch), latents.flatten(2).mT.to(dtype).contiguous()
+    tokens = torch.cat([image.flatten(2).mT for image in images], 1).to(dtype)
     ctx = Context()
     return (
         lambda: torch.pixel_unshuffle(ours(spread, timestep, text, ctx), ours.patch).flatten(2).mT,
-        lambda: theirs(tokens, **arguments).sample,
+        lambda: theirs(tokens, **arguments).sample[:, : rows * columns],
     )
 
 
@@ -80,12 +88,21 @@ CASES = {
     "flux.1-dev": (joint, 16, 16, 5),
     "flux.2-klein-4b": (joint, 16, 16, 5),
     "flux.2-dev": (joint, 8, 8, 3),
+    # After the plus sign, how many references it has.
+    "qwen-image+1": (joint, 24, 24, 9),
+    "qwen-image+2": (joint, 20, 20, 9),
+    "qwen-image-edit-2511+2": (joint, 20, 20, 9),
+    "flux.1-dev+1": (joint, 16, 16, 9),
+    "flux.2-klein-4b+2": (joint, 16, 16, 9),
+    "flux.2-dev+2": (joint, 8, 8, 9),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_step(race, device, tmp_path, name):
-    (contenders, rows, columns, rounds), real = CASES[name], REAL[name]
+    model, _, references = name.partition("+")
+    (contenders, rows, columns, rounds), real = CASES[name], REAL[model]
+    contenders = functools.partial(contenders, references=int(references)) if references else contenders
     dtype = torch.bfloat16 if device.type == "cuda" or multiplies_natively(torch.bfloat16) else torch.float32
     with torch.device("meta"):
         config = {key: value for key, value in real.theirs(**real.sizes).config.items() if key[0] != "_"}

@@ -12,6 +12,7 @@ from .errors import BackendError, DecodingError, DitfuseWarning, InputError, Run
 
 if TYPE_CHECKING:
     from . import nn, ops, rewriting
+    from .offline.generator import DiffGenerator, GenerationResult
     from .patching import patch, quantize, unpatch
     from .pipelines import load
     from .runtime.output import Output
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 __all__ = [
     "BackendError",
     "DecodingError",
+    "DiffGenerator",
     "DitfuseWarning",
+    "GenerationResult",
     "InputError",
     "Output",
     "Pipeline",
@@ -36,6 +39,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DiffGenerator": ".offline.generator",
+    "GenerationResult": ".offline.generator",
     "load": ".pipelines",
     "Output": ".runtime.output",
     "Pipeline": ".runtime.pipeline",

@@ -21,7 +21,7 @@ RUNNER = (
     "tqdm",
     "transformers",
 )
-SERVER = ("fastapi", "filelock", "prometheus-client", "python-multipart", "starlette", "uvicorn")
+SERVER = ("fastapi", "filelock", "prometheus-client", "pydantic", "python-multipart", "starlette", "uvicorn")
 _MODULES = {"pillow": "PIL", "pyyaml": "yaml"}
 
 

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import ditfuse
 from ditfuse.bench.recording import OPS
-from ditfuse.cli import main, progress
+from ditfuse.cli import main
+from ditfuse.offline import progress
 from ditfuse.ops._rope import ROPE
 from ditfuse.runtime import component
 from support.commands import denoising
@@ -131,10 +132,10 @@ def test_perf_dump_and_profile(run):
         ("--720p", "--720p sets --height, which is already set"),
         ("--save-output maybe", "true or false"),
         ("--hieght 32", "did you mean --height"),
-        ("stray", "put quotes"),
-        ("--seed", "expected one argument"),
-        ("--tp-size 2", "--tp-size) is not supported"),
-        ("--enable-cache-dit", "--enable-cache-dit) is not supported"),
+        ("--seed 1 stray", "put quotes"),
+        ("--seed", "--seed needs a value"),
+        ("--nnodes 2", "--nnodes) is not supported"),
+        ("--enable-upscaling", "--enable-upscaling) is not supported"),
         ("--dense-steps 2", "(--dense-steps) needs sparse_attention"),
         ("--quantization int4", "one of off, fp8"),
         ("--prompt-file-path p.txt", "either --prompt or --prompt-file-path"),

@@ -10,8 +10,10 @@ import pytest
 import ditfuse
 from ditfuse import InputError
 from ditfuse.cli import main
-from ditfuse.cli.arguments import GROUPS, parse_command, read_job, read_service
-from ditfuse.options import SamplingOptions, label, parse_options, parsers
+from ditfuse.cli.arguments import parse_command, read_generation, read_service
+from ditfuse.offline.job import JOB_OPTIONS
+from ditfuse.options import EngineOptions, SamplingOptions, label, parse_options, parsers
+from ditfuse.options.files import SourceOptions
 from ditfuse.pipelines import shots
 from ditfuse.serve.options import ServeOptions
 
@@ -19,7 +21,11 @@ DIGITS = "9" * 5000
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
 )
-FIELDS = {field.name: field for group in (*GROUPS, ServeOptions) for field in dataclasses.fields(group)}
+FIELDS = {
+    field.name: field
+    for group in (*JOB_OPTIONS, SourceOptions, EngineOptions, ServeOptions)
+    for field in dataclasses.fields(group)
+}
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +35,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 def value_of(name, *flags):
     prompt = [] if name == "prompt" else ["--prompt=cat"]
-    job = read_job(parse_command(["generate", "--model-path=demo", *prompt, *flags])[1])
+    _, engine, job, _ = read_generation(parse_command(["generate", "--model-path=demo", *prompt, *flags])[1])
     sampling = parse_options(SamplingOptions(), job.sampling)
-    return {**vars(job.output), **vars(sampling), **vars(job.engine), "prompt": job.prompts[0]}[name]
+    return {**vars(job.output), **vars(sampling), **vars(engine), "prompt": job.prompts[0]}[name]
 
 
 def from_file(file, text, name):
@@ -124,7 +130,7 @@ def test_a_servers_config():
         ("c.yaml", f"seed: {DIGITS}", "a whole number"),
         ("c.yaml", f"seed: 0x{DIGITS}", "a whole number"),
         ("c.json", f'{{"seed": {DIGITS}}}', "a whole number"),
-        ("c.json", f'{{"tp_size": {DIGITS}}}', "is not supported"),
+        ("c.json", f'{{"nnodes": {DIGITS}}}', "is not supported"),
         ("c.yaml", "output_path: ~no-such-user/x", "~user has a home folder"),
         ("c.yaml", "output_path: ~homeless/x", "~user has a home folder"),
         ("c.yaml", "lora_path: ~no-such-user/x", "does not exist"),
@@ -160,7 +166,7 @@ def test_absurd_keywords_are_input_errors():
         nested = [nested] * 9
     pipeline = ditfuse.load("demo")
     for value in (10**5000, nested):
-        for name in ("seed", "guidance_scale", "negative_prompt", "sigmas", "quantization", "tp_size"):
+        for name in ("seed", "guidance_scale", "negative_prompt", "sigmas", "quantization", "nnodes"):
             with pytest.raises(InputError, match=name):
                 pipeline.generate("cat", **{name: value})
     with pytest.raises(InputError, match="~user has a home folder"):

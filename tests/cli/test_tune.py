@@ -11,7 +11,7 @@ from ditfuse import ops
 from ditfuse.bench import racing
 from ditfuse.bench.timing import Timing
 from ditfuse.cli import main
-from ditfuse.cli.arguments import TuneOptions
+from ditfuse.cli.measuring import TuneOptions
 from ditfuse.cli.tune import tune
 from ditfuse.errors import DitfuseWarning, RunError
 from ditfuse.ops import _cards, _tables

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ditfuse
 import ditfuse.nn.functional
-from ditfuse.cli import arguments
+from ditfuse.cli.flags import help_parser
 from ditfuse.serve.metrics import Metrics
 from ditfuse.serve.options import ServeOptions
 from ditfuse.serve.routes import Routes
@@ -46,7 +46,7 @@ def signatures():
 
 
 def flags():
-    (commands,) = (action.choices for action in arguments._build_parser()._actions if action.choices)
+    (commands,) = (action.choices for action in help_parser()._actions if action.choices)
     return {
         name: sorted(
             flag for action in parser._actions if action.help != "==SUPPRESS==" for flag in action.option_strings

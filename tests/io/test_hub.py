@@ -19,7 +19,7 @@ from ditfuse.io.checkpoint import Checkpoint, single_file
 from ditfuse.options import EngineOptions
 from ditfuse.pipelines import open_pipeline
 from support import ming
-from support.families import picture
+from support.families import EDIT, picture
 from support.hub import MEMBER, STRANGER, as_variant, serving
 
 REQUEST = {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 1}
@@ -280,6 +280,13 @@ def test_with_a_file_for_every_network_only_configs_and_tokenizers_are_fetched(h
     assert all(
         path.endswith("config.json") or path.startswith("tokenizer") for path in hub.fetched - {"model_index.json"}
     )
+
+
+def test_an_editor_fetches_its_processor(hub, tiny):
+    folder = tiny("qwen-image-edit-2511")
+    hub.publish("someone/editor", folder)
+    assert torch.equal(latents("someone/editor", EDIT), latents(folder, EDIT))
+    assert {"processor/preprocessor_config.json", "processor/tokenizer.json"} <= hub.fetched
 
 
 def test_with_a_supplied_condition_ming_fetches_no_encoder(hub, tiny, tmp_path, monkeypatch):

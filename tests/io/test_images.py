@@ -15,7 +15,7 @@ from ditfuse.errors import DitfuseWarning
 from ditfuse.io import images
 from ditfuse.options import SamplingOptions
 from ditfuse.runtime.request import parse_request
-from ditfuse.serve.bodies import uploaded_picture
+from ditfuse.serve import uploads
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]
 
@@ -181,7 +181,8 @@ def test_nor_in_an_image_that_the_caller_opened(name):
 
 
 def test_nor_in_an_upload():
-    assert np.array_equal(uploaded_picture(BAD_METADATA["PNG long text"][0], 1000), np.rot90(PHOTO, -1))
+    options = uploads.decoded({"input_reference": BAD_METADATA["PNG long text"][0]}, 1000)
+    assert np.array_equal(options["image_path"], np.rot90(PHOTO, -1))
 
 
 @pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="this Pillow reads no AVIF")
@@ -205,9 +206,10 @@ def test_an_animation_gives_its_first_frame():
 
 def size_and_picture(image, **given):
     rules = {"height": (16, 16), "width": (16, 16)}
-    options, (picture,) = parse_request(
-        SamplingOptions("", 480, 832), {"image_path": image, **given}, "m", ["image_path"], rules
+    request = parse_request(
+        SamplingOptions("", 480, 832), {"image_path": image, **given}, "m", ["image_path"], rules, 1
     )
+    options, (picture,) = request.options, request.images
     return (options.width, options.height), images.cropped(picture, options.width, options.height)
 
 

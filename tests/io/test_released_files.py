@@ -1,15 +1,23 @@
 """Every released folder and single file opens at its real size. All networks are offloaded, so no weight is read."""
 
+import json
+import os
 import re
+import shutil
 import warnings
 
 import gguf
 import pytest
+from PIL import Image
 
 import ditfuse
 from ditfuse import DitfuseWarning, InputError
 from ditfuse.io.stored import Stored
+from ditfuse.options import EngineOptions
+from ditfuse.pipelines import open_pipeline
+from ditfuse.pipelines.qwen_image_edit import PREAMBLE_TOKENS
 from support import released
+from support.checkpoints import edit_json
 from support.single_files import hub_cache
 
 pytestmark = [pytest.mark.reference, pytest.mark.slow]
@@ -119,6 +127,40 @@ def test_fine_tunes_have_their_own_defaults(stand_ins):
     with ditfuse.load(stand_ins.pipeline("FastWan2.2-TI2V-5B-FullAttn"), **OFFLOADED) as pipeline:
         assert pipeline.defaults.dmd_denoising_steps == (1000, 757, 522)
     assert opened(stand_ins.pipeline("Qwen-Image-2512"), model_id="Qwen-Image-2512")[0] == "Qwen-Image-2512"
+
+
+@pytest.mark.parametrize(
+    ("kind", "switches", "model_id"),
+    [
+        ("QwenImageEditPipeline", {}, "Qwen-Image-Edit"),
+        ("QwenImageEditPlusPipeline", {}, "Qwen-Image-Edit-2509"),
+        ("QwenImageEditPlusPipeline", {"zero_cond_t": True}, "Qwen-Image-Edit-2511"),
+        ("FluxKontextPipeline", {}, "FLUX.1-Kontext-dev"),
+    ],
+)
+def test_an_editors_folder(stand_ins, tmp_path, kind, switches, model_id):
+    """It is its base's with another class, and for Qwen's a processor."""
+    base = stand_ins.pipeline("FLUX.1-dev" if "Flux" in kind else "Qwen-Image")
+    folder = shutil.copytree(base, tmp_path / "editor", copy_function=_copy_or_link)
+    edit_json(folder / "model_index.json", _class_name=kind)
+    edit_json(folder / "transformer/config.json", **switches)
+    if "Qwen" in kind:
+        shutil.copytree(folder / "tokenizer", folder / "processor")
+        sizes = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "merge_size": 2}
+        (folder / "processor/preprocessor_config.json").write_text(json.dumps(sizes))
+    found, _, notes = opened(folder)
+    assert (found, notes) == (model_id, "")
+    if "Qwen" in kind:
+        pipeline = open_pipeline(folder, EngineOptions())
+        ((tokens, _),) = pipeline.family.tokenize_all(["x"], pipeline.check(["x"], image_path=Image.new("RGB", (9, 9))))
+        read = pipeline.family.tokenizer.backend.decode(tokens.ids[PREAMBLE_TOKENS:], skip_special_tokens=False)
+        label, count = ("Picture 1: ", 14 * 14) if "Plus" in kind else ("", 37 * 37)
+        image = f"{label}<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>"
+        assert read == f"{image}x<|im_end|>\n<|im_start|>assistant\n"
+
+
+def _copy_or_link(source, target):
+    return os.symlink(source, target) if source.endswith(".safetensors") else shutil.copy(source, target)
 
 
 def test_trained_gates_are_refused_by_name(stand_ins):

@@ -47,5 +47,6 @@ def test_an_mmdit_takes_images_to_refer_to(tiny, name):
         arguments |= {"pooled_projections": cond.pooled} if axes == 3 else {}
     tokens = torch.cat([image.flatten(2).mT for image in patches], 1)
     expected = theirs(tokens, encoder_hidden_states=cond.text, timestep=TIMESTEP / 1000, **arguments).sample[:, :15]
-    velocity = ours([torch.pixel_shuffle(image, ours.patch) for image in patches], TIMESTEP, cond, Context())
+    latents, *references = (torch.pixel_shuffle(image, ours.patch) for image in patches)
+    velocity = ours(latents, TIMESTEP, cond._replace(references=references), Context())
     torch.testing.assert_close(torch.pixel_unshuffle(velocity, ours.patch).flatten(2).mT, expected, rtol=0, atol=5e-5)

@@ -68,8 +68,11 @@ def local_vae(tiny, monkeypatch):
     def decode_tile(latents, history):
         yield latents[:3].repeat_interleave(8, 2).repeat_interleave(8, 3) + next(vae.offsets, 0)
 
+    def encode_tile(pixels, frames, last):
+        yield torch.nn.functional.avg_pool2d(pixels, 8)[:, None].repeat(2, 1, 1, 1)
+
     monkeypatch.setattr(vae, "decode_tile", decode_tile)
-    monkeypatch.setattr(vae, "encode_tile", lambda pixels, *_: [torch.nn.functional.avg_pool2d(pixels, 8)[:, None]])
+    monkeypatch.setattr(vae, "encode_tile", encode_tile)
     return vae
 
 

@@ -120,7 +120,7 @@ def test_defaults(tiny, name, model_id, expected):
         ("qwen-image", {"num_frames": 5}, "takes only 1"),
         ("qwen-image", {"num_inference_steps": 1}, "no schedule of 1 step"),
         ("qwen-image", {"true_cfg_scale": 2, "guidance_scale": 3}, "are the same"),
-        ("z-image", {"image_path": picture()}, "image_path .* not supported"),
+        ("wan2.1-t2v", {"image_path": picture()}, "image_path .* not supported"),
         ("flux.1-schnell", {"embedded_cfg_scale": 3}, "not supported"),
     ],
 )
@@ -139,8 +139,8 @@ def test_what_has_no_effect_is_said(tiny):
 def test_what_cannot_run_is_refused(tiny, tmp_path):
     with pytest.raises(InputError, match="overflow fp16"):
         opened(tiny("z-image"), dit_precision="fp16")
-    edit_json(shutil.copytree(tiny("qwen-image"), tmp_path / "q") / "transformer/config.json", zero_cond_t=True)
-    with pytest.raises(InputError, match="zero_cond_t is True"):
+    edit_json(shutil.copytree(tiny("qwen-image"), tmp_path / "q") / "transformer/config.json", use_layer3d_rope=True)
+    with pytest.raises(InputError, match="use_layer3d_rope is True"):
         opened(tmp_path / "q")
 
 

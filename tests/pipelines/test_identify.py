@@ -73,6 +73,27 @@ def test_each_family_is_told_in_either_naming(tiny, tmp_path, publish, name, nee
             exact(**files)
 
 
+@pytest.mark.parametrize(
+    ("name", "file_name", "mark", "repository"),
+    [
+        ("qwen-image-edit-2511", "model", True, "Qwen/Qwen-Image-Edit-2511"),
+        ("qwen-image-edit-2509", "qwen_image_edit_2509_bf16", False, "Qwen/Qwen-Image-Edit-2509"),
+        ("flux.1-kontext", "flux1-Kontext-dev", False, "black-forest-labs/FLUX.1-Kontext-dev"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.* is run as")
+def test_an_editors_file_is_not_taken_for_its_base(tiny, tmp_path, publish, name, file_name, mark, repository):
+    model_id = FAMILIES[name].model_id
+    tensors = load_file(tiny(name) / "transformer/diffusion_pytorch_model.safetensors")
+    tensors |= {"__index_timestep_zero__": torch.tensor([])} if mark else {}
+    save_file(tensors, file := tmp_path / f"{file_name}.safetensors")
+    publish(repository, tiny(name))
+    if not mark:
+        with pytest.raises(InputError, match=f"{model_id}.*have the same tensors; say which with --model-id"):
+            exact(transformer_path=file)
+    assert exact(transformer_path=file, model_id=None if mark else model_id).model_id == model_id
+
+
 def test_a_bundle_needs_no_other_weights(tiny, tmp_path, publish):
     expected = exact(folder := tiny("flux.1-schnell"))
     bundle = {

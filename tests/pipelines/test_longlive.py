@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 
 import ditfuse
 from ditfuse import DitfuseWarning, InputError, ops
-from ditfuse.cli import main, progress
+from ditfuse.cli import main
 from ditfuse.models import nvfp4
 from ditfuse.models.context import Context
 from ditfuse.models.kv_cache import KVCache, Window
+from ditfuse.offline import progress
 from ditfuse.pipelines.wan import padded_text
 from support import inside
 from support.families import picture

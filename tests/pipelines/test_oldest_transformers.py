@@ -16,6 +16,7 @@ from support.backends import unavailable
 HERE = Path(__file__).parent
 # Between them they have every network that comes from transformers.
 CASES = ["wan2.1-i2v", "qwen-image", "z-image", "flux.1-dev", "flux.2-dev", "flux.2-klein-base", "ming"]
+CASES += ["qwen-image-edit-2511"]
 PROGRAM = """
 import sys
 from pathlib import Path

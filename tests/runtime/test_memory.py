@@ -64,6 +64,7 @@ def test_each_stages_estimate_is_a_little_above_its_counted_peak(released, name,
     ("name", "options"),
     [
         ("wan-1.3b", {"sparse_attention": "topk", "dense_steps": 0}),
+        pytest.param("flux.2-dev", {"image_path": picture(1024, 1024)}, marks=pytest.mark.slow),
         ("wan-14b", {"sparse_attention": "tile", "dense_steps": 0}),
         ("wan-1.3b", {"num_frames": 1}),
         ("wan-1.3b", {"attention_precision": "int8"}),

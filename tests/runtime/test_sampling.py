@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ditfuse
-from ditfuse import DitfuseWarning, InputError
+from ditfuse import DitfuseWarning
 from ditfuse.runtime import cuda_graph, sampling
 from support import graphs as stand_in
 from support import inside, recorded
@@ -120,7 +120,7 @@ def test_a_prediction_never_waits_for_the_device(tiny, monkeypatch, name):
     )
     prompts = "cat", request.options.negative_prompt
     texts = dict(zip(prompts, encode(pipeline, *prompts), strict=True))
-    image = family.encode_images(pipeline.weights, request.images, request.options, False) if request.images else None
+    image = family.encode_images(pipeline.weights, request, False) if request.images else None
     models = {spec: spec.build() for spec in family.components if spec.is_dit}
     monkeypatch.setattr(family, "device", torch.device("meta"))
     monkeypatch.setattr(pipeline.weights, "use", lambda *specs: [models[spec] for spec in specs])
@@ -179,14 +179,15 @@ def test_a_graph_that_is_wrong_or_outdated_is_not_used(tiny_wan, monkeypatch, tm
 
 
 def test_graphs_that_were_asked_for_run_or_say_why_not(tiny_wan, monkeypatch):
-    with pytest.raises(InputError, match="needs a GPU"):
+    with pytest.warns(DitfuseWarning, match="has no effect"):
         on_cpu(tiny_wan, enable_breakable_cuda_graph=True)
     replays = stand_in.install(monkeypatch)
-    with pytest.raises(InputError, match="cannot go with layerwise offload"):
+    with pytest.warns(DitfuseWarning, match="cannot go with layerwise offload"):
         on_cpu(tiny_wan, enable_breakable_cuda_graph=True, dit_layerwise_offload=True)
     pipeline = on_cpu(tiny_wan, enable_breakable_cuda_graph=True)
-    with pytest.raises(InputError, match="cannot go with --step-cache"):
-        pipeline.check(["cat"], step_cache=0.1)
+    with pytest.warns(DitfuseWarning, match="cannot go with --step-cache"):
+        pipeline.generate("cat", **request_for("wan2.1-t2v"), step_cache=0.1)
+    assert not replays
     pipeline.generate("cat", **request_for("wan2.1-t2v"))
     assert len(replays) == 2
 

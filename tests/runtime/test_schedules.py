@@ -46,7 +46,7 @@ def opened(folder, **engine):
 
 def timesteps(pipeline, **given):
     """And the notes."""
-    if "image_path" in pipeline.family.own_options:
+    if "image_path" in pipeline.family.own_options and pipeline.defaults.num_frames > 1:
         given["image_path"] = MOVA["image_path"]
         given["height"], given["width"] = pipeline.defaults.height, pipeline.defaults.width
     if "last_image_path" in pipeline.family.own_options:

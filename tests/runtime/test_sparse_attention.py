@@ -49,7 +49,7 @@ def test_topk_finds_the_tile_that_matches_however_far():
     assert (seen.sum(1) == 32).all()
 
 
-@pytest.mark.parametrize(("name", "kind"), list(zip([*DISTINCT, "mova"], ["tile", "topk"] * 4, strict=True)))
+@pytest.mark.parametrize(("name", "kind"), list(zip([*DISTINCT, "mova"], ["tile", "topk"] * 5, strict=False)))
 def test_every_family(tiny, name, kind):
     request = (MOVA if name == "mova" else guided_request(name)) | {"height": 96, "width": 160 + 64 * ("ti2v" in name)}
     pipeline = ditfuse.load(tiny(name), dit_precision="fp32", sparse_attention=kind, sparsity=0.6)

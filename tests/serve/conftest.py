@@ -1,10 +1,19 @@
 import contextlib
 
 import pytest
+import torch
 
 import ditfuse
 from serve.harness import Gate, hosted, spawned
 from support.loras import save_lora
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_like_the_server():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +36,7 @@ def shelf(demo, tmp_path_factory):
 @pytest.fixture(scope="session")
 def api(shelf, tmp_path_factory):
     """One real process. A test leaves it idle and with no LoRA."""
-    flags = ["--webui", "--lora-dir", shelf, "--max-steps", 1000, "--max-body-mib", 2]
+    flags = ["--webui", "--lora-dir", shelf, "--max-steps", 1000, "--max-body-mib", 2, "--webui-port", 0]
     with spawned(tmp_path_factory.mktemp("server") / "jobs", *flags, key="sesame") as api:
         yield api
         assert "Traceback" not in api.log.read_text()

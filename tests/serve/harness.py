@@ -1,5 +1,6 @@
 """Servers on loopback, as a real process or in a thread, and a plain client for them."""
 
+import base64
 import contextlib
 import http.client
 import io
@@ -13,11 +14,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import av
+import numpy as np
 import openai
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from ditfuse.options import parse_options
-from ditfuse.serve.listening import listen, url
+from ditfuse.serve.listening import listen_all, url
 from ditfuse.serve.options import ServeOptions
 from ditfuse.serve.server import Server
 from ditfuse.serve.store import Store
@@ -41,6 +45,25 @@ def eventually(condition):
 def encoded(picture, kind="PNG"):
     picture.save(file := io.BytesIO(), kind)
     return file.getvalue()
+
+
+def data_uri(picture):
+    return "data:image/png;base64," + base64.b64encode(encoded(picture)).decode()
+
+
+def frames(video):
+    with av.open(io.BytesIO(video)) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+
+
+def pixels(data):
+    """Of a picture's file, or of its base64."""
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(data) if isinstance(data, str) else data)))
+
+
+def drawn(api, **fields):
+    reply = api.ok("POST", "/v1/images/generations", {**QUICK, "response_format": "b64_json", **fields})
+    return pixels(reply["data"][0]["b64_json"])
 
 
 class Reply(NamedTuple):
@@ -77,6 +100,16 @@ class Api:
 
     def call(self, *request, **options):
         return answer(self.send(*request, **options))
+
+    def form(self, path, parts, headers=None):
+        """Posts (name, value) pairs as multipart/form-data. Bytes go as a file."""
+        body = b""
+        for name, value in parts:
+            naming = f'name="{name}"' + '; filename="upload"' * isinstance(value, bytes)
+            body += f"--edge\r\nContent-Disposition: form-data; {naming}\r\n\r\n".encode()
+            body += (value if isinstance(value, bytes) else str(value).encode()) + b"\r\n"
+        kind = {"Content-Type": "multipart/form-data; boundary=edge"}
+        return self.call("POST", path, body + b"--edge--\r\n", kind | (headers or {}))
 
     def ok(self, *request):
         reply = self.call(*request)
@@ -145,10 +178,13 @@ def hosted(pipeline, folder, **given):
     options = parse_options(ServeOptions(), {"port": 0, "output_path": folder, **given})
     with (
         contextlib.closing(Store(folder, options.max_disk, options.max_stored_jobs)) as store,
-        listen(options) as listener,
+        contextlib.ExitStack() as leaving,
         ThreadPoolExecutor(1) as pool,
     ):
-        server, api = Server(pipeline, options, store, listener), Api(url(listener), folder, options.api_key)
+        listeners = [leaving.enter_context(listener) for listener in listen_all(options)]
+        if not pipeline.loras:  # The last job's stay merged, and other tests share the pipeline.
+            leaving.callback(lambda: pipeline.loras and pipeline.remove_lora())
+        server, api = Server(pipeline, options, store, *listeners), Api(url(listeners[0]), folder, options.api_key)
         api.running, api.stop = pool.submit(server.run), server.worker.stop
         try:
             assert api.ok("GET", "/health") == {"status": "ok"}

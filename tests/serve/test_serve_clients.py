@@ -8,37 +8,14 @@ import av
 import numpy as np
 import openai
 import pytest
-import torch
 from PIL import Image
 
 import ditfuse
-from serve.harness import CLIP, ENDLESS, PROMPT, QUICK, encoded, eventually
+from serve.harness import CLIP, ENDLESS, PROMPT, QUICK, drawn, encoded, eventually, frames, pixels
 from support.families import picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 SMALL = {"width": 64, "height": 64, "num_inference_steps": 3}
-
-
-@pytest.fixture(autouse=True)
-def _one_thread_like_the_server():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
-def frames(video):
-    with av.open(io.BytesIO(video)) as file:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
-
-
-def pixels(data):
-    return np.asarray(Image.open(io.BytesIO(data)))
-
-
-def drawn(api, **fields):
-    reply = api.ok("POST", "/v1/images/generations", {**QUICK, "response_format": "b64_json", **fields})
-    return pixels(base64.b64decode(reply["data"][0]["b64_json"]))
 
 
 def test_a_video_with_the_defaults_is_the_one_that_python_saves(api, demo, tmp_path):
@@ -64,12 +41,81 @@ def test_seconds_become_the_nearest_valid_frame_count(api, seconds, fps, count):
     assert frames(api.content(video.id)).shape == (count, 64, 64, 3)
 
 
+@pytest.mark.parametrize(("seconds", "count"), [("1", 13), ("0.3125", 5)])
+def test_num_frames_counts_beside_seconds_that_agree(api, seconds, count):
+    extra = {**SMALL, "num_frames": count, "num_outputs_per_prompt": 1}
+    video = api.client().videos.create(prompt=PROMPT, seconds=seconds, extra_body=extra)
+    assert len(frames(api.content(video.id))) == count
+
+
 def test_lists_turn_pages_in_either_order(api):
     made = [api.create(CLIP) for _ in range(3)]
     videos = api.client().videos
     assert [video.id for video in videos.list(limit=2)][:3] == made[::-1]
     assert [video.id for video in videos.list(limit=1, order="asc", after=made[0])] == made[1:]
     api.idle()
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_a_loop_can_delete_every_job_that_it_lists(host, order):
+    api = host()
+    made = [api.create({**CLIP, "num_inference_steps": 1}) for _ in range(5)]
+    videos = api.client().videos
+    deleted = [videos.delete(video.id).id for video in videos.list(limit=2, order=order)]
+    assert deleted == made[:: 1 if order == "asc" else -1] and api.listed() == []
+
+
+def test_a_seed_of_minus_one_is_drawn_and_reported_and_can_be_the_default(api, host):
+    drawing = host(default_seed=-1)
+    assert [server.ok("GET", "/v1/models")["data"][0]["defaults"]["seed"] for server in (api, drawing)] == [42, -1]
+    for server, fields in ((api, {"seed": -1}), (drawing, {})):
+        first, second = (server.ok("POST", "/v1/images/generations", QUICK | fields) for _ in range(2))
+        seed = first["data"][0]["seed"]
+        assert seed == server.job(first["id"])["seed"] != second["data"][0]["seed"]
+        assert np.array_equal(pixels(server.content(first["id"])), drawn(server, seed=seed))
+
+
+def test_openais_and_sglangs_other_fields_get_a_note_where_they_have_no_effect(api):
+    idle = {"quality": "hd", "style": "vivid", "moderation": "low", "output_compression": 50}
+    silent = {"partial_images": 0, "background": "auto", "safety_identifier": "a", "response_format": "b64_json"}
+    extra = {**SMALL, "allow_dynamic_batching": True, "enable_cache_dit": False}
+    reply = api.client().images.generate(prompt=PROMPT, **idle, **silent, extra_body=extra)
+    assert sorted(note.partition(" has no effect")[0] for note in reply.notes) == sorted(
+        [*idle, "allow_dynamic_batching"]
+    )
+    assert np.array_equal(pixels(reply.data[0].b64_json), drawn(api))
+
+
+def test_the_newer_sampling_fields_reach_the_pipeline(api, demo):
+    expected = demo.generate(PROMPT, **SMALL, num_frames=1, guidance_rescale=1).frames[0]
+    assert np.array_equal(drawn(api, guidance_rescale=1, generator_device="cpu"), expected)
+    assert not np.array_equal(drawn(api), expected)
+    rounding = {**CLIP, "num_inference_steps": 1, "num_frames": 8, "adjust_frames": True}
+    made = [api.create(rounding | fields) for fields in ({}, {"num_frames_round_down": True})]
+    assert [(api.job(name)["num_frames"], len(frames(api.content(name)))) for name in made] == [(9, 9), (5, 5)]
+
+
+def test_longlives_shots_are_fields_and_count_towards_the_limits(host, load, tiny, tmp_path):
+    pipeline = load("longlive", transformer_path=tiny("longlive") / "longlive.pt")
+    small = {"width": 32, "height": 32, "num_inference_steps": 1}
+    shots = {"shot_prompts": ["[wide] cat", "dog"], "shot_durations": [1, 2]}
+    expected = frames(pipeline.generate("pets", **small, **shots).save(tmp_path / "own.mp4").read_bytes())
+    api = host(pipeline, max_frames=93, max_prompt_chars=10)
+    as_text = {name: json.dumps(value) for name, value in shots.items()}
+    made = [api.client().videos.create(prompt="pets", extra_body=small | fields).id for fields in (shots, as_text)]
+    assert all(np.array_equal(frames(api.content(name)), expected) for name in made) and len(expected) == 93
+    assert shots.items() <= api.job(made[0]).items()
+    blocks = api.create({"prompt": "pets", **small, "block_prompts": ["[wide] cat", "dog", "dog"]})
+    assert not np.array_equal(frames(api.content(blocks)), expected)  # It has no cut.
+    for fields, param, words in [
+        ({**shots, "shot_durations": [2, 2]}, "shot_durations", "125 frames; this server's limit is 93"),
+        ({"block_prompts": ["a"] * 4}, "block_prompts", "limit is 93"),
+        ({"shot_prompts": ["a", "b" * 11]}, "shot_prompts", "11 characters"),
+        ({**shots, "shot_durations": [1]}, "shot_durations", "shot_durations has 1 values for 2"),
+        ({"num_frame_per_block": 1024}, "num_frame_per_block", "no field"),
+    ]:
+        error = api.call("POST", "/v1/videos", {"prompt": "pets", **small, **fields}).error
+        assert error["param"] == param and words in error["message"]
 
 
 def test_pictures_equal_generate_inline_or_by_address(api, demo):
@@ -165,6 +211,24 @@ def test_each_request_chooses_its_approximations(host, load, rough):
     api = host(pipeline)
     assert np.array_equal(drawn(api, **rough), expected[0]) and np.array_equal(drawn(api), expected[1])
     assert not np.array_equal(*expected)
+    recorded, plain = map(api.job, api.listed("images"))
+    assert rough.items() <= recorded.items() and not rough.keys() & plain.keys()
+
+
+@pytest.mark.slow
+def test_a_jobs_settings_make_it_again_whatever_the_servers_defaults(host, load):
+    api = host(load("flux.1-dev", step_cache=9, quantization="int8", vae_tiling=True))
+    (model,) = api.ok("GET", "/v1/models")["data"]
+    assert (model["defaults"]["step_cache"], model["defaults"]["scheduler"]) == (9, None)
+    for fields in ({"seed": -1}, {"step_cache": 0, "quantization": "off", "embedded_cfg_scale": 2}):
+        job = api.job(api.ok("POST", "/v1/images/generations", QUICK | fields)["id"])
+        assert (job["quantization"], job["server_settings"]) == (
+            fields.get("quantization", "int8"),
+            {"vae_tiling": True},
+        )
+        again = {name: job[name] for name in (*model["defaults"], "prompt", "lora", "output_format") if name in job}
+        made = api.ok("POST", "/v1/images/generations", again)["id"]
+        assert np.array_equal(pixels(api.content(made)), pixels(api.content(job["id"])))
 
 
 def test_a_picture_model_makes_pictures_and_says_so(host, load):

@@ -59,8 +59,11 @@ def test_ranks_outlive_a_failure_and_a_cancel_but_a_death_ends_the_server(demo, 
         assert "rank 1" in failed["error"]["message"] and "a fault" in failed["error"]["message"]
         api.ok("DELETE", f"/v1/videos/{under_way(api)}")
         api.ok("POST", "/v1/set_lora", {"lora_path": "ink"})
-        assert api.content(api.create(CLIP)) != first
+        inked = api.content(api.create(CLIP))
+        assert inked != first and api.content(api.create({**CLIP, "lora": []})) == first
         api.ok("POST", "/v1/unmerge_lora_weights")
+        assert api.content(api.create({**CLIP, "lora": "ink"})) == inked
+        assert api.ended(api.create({**CLIP, "lora": "torn"}))["error"]["param"] == "lora"
         assert api.content(api.create(CLIP)) == first
 
         doomed, waiter = under_way(api), api.send("POST", "/v1/images/generations", QUICK)

@@ -1,8 +1,10 @@
 """Jobs that wait, fail, are cancelled or are abandoned, and what is kept of them."""
 
 import errno
+import itertools
 import json
 import os
+import shutil
 import weakref
 
 import openai
@@ -166,6 +168,28 @@ def test_a_cancelled_job_displaces_no_result(host, gate):
     assert api.listed() == [kept] and api.folders() == {kept}
 
 
+def test_lists_filter_by_status_and_a_cancel_can_spare_a_result(host, gate):
+    api = host()
+    done = api.ok("POST", IMAGES, {**QUICK, "num_inference_steps": 1})["id"]
+    running, waiting = api.create(CLIP), api.create(CLIP)
+    gate.reached()
+    for query, names in {
+        "jobs": [waiting, running, done],
+        "jobs?status=completed&status=in_progress": [running, done],
+        f"jobs?status=completed&after={waiting}": [done],
+        "videos?status=queued": [waiting],
+        "images?status=queued": [],
+    }.items():
+        assert [job["id"] for job in api.ok("GET", f"/v1/{query}")["data"]] == names
+    assert api.call("GET", "/v1/jobs?status=done").error["param"] == "status"
+    assert api.call("DELETE", f"/v1/images/{done}?keep_completed=true").error["code"] == "already_completed"
+    for name in (waiting, running):
+        api.ok("DELETE", f"/v1/videos/{name}?keep_completed=true")
+    gate.open()
+    api.idle()
+    assert api.content(done) and api.folders() == {done}
+
+
 def test_a_full_disk_fails_the_job_and_not_the_server(host, gate, monkeypatch):
     def no_space(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -193,7 +217,79 @@ def test_a_folder_is_left_alone_where_it_cannot_be_understood(tmp_path):
     store.close()
     assert store.jobs() == [] and len(list(tmp_path.glob("*/*"))) == 2
     torn.parent.rename(newer.parent)
-    newer.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ditfuse.InputError, match="format version 2"):
+    newer.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(ditfuse.InputError, match="format version 3"):
         Store(tmp_path, 1, 1)
     assert newer.exists()
+
+
+def test_jobs_of_version_1_are_shown_whole_however_they_ended(demo, tmp_path):
+    settings = {"width": 64, "height": 32, "num_frames": 1, "fps": 16, "seed": 7, "dmd_denoising_steps": [1000, 500]}
+    shared = {"model": "old", "prompt": "rain", "notes": ["cut short"], "progress": 40, "inference_time_s": None}
+    record = {"format_version": 1, **shared, "settings": settings, "format": "webp", "outputs": 2, "created": 5.5}
+    failure = {"code": "job_failed", "message": "out of memory"}
+    endings = [("completed", 6.5, None), ("failed", 6.5, failure), ("queued", None, None)]
+    names = [f"image_{number:032x}" for number in range(3)]
+    for name, (status, ended, error) in zip(names, endings, strict=True):
+        (tmp_path / name).mkdir()
+        own = {"id": name, "status": status, "ended": ended, "error": error}
+        (tmp_path / name / "job.json").write_text(json.dumps(record | own))
+    with hosted(demo, tmp_path) as api:
+        completed, failed, cut_off = jobs = list(map(api.job, names))
+    derived = {"size": "64x32", "n": 2, "created_at": 5, "output_format": "webp", "inputs": None, "server_settings": {}}
+    assert all((shared | settings | derived).items() <= job.items() for job in jobs)
+    assert (completed["status"], completed["completed_at"], failed["error"]) == ("completed", 6, failure)
+    assert cut_off["error"]["code"] == "server_stopped"
+
+
+DAMAGED_FIELDS = [
+    {"settings": {}},
+    {"settings": None},
+    {"settings": {"width": 8, "height": 8, "num_frames": 5, "fps": 0}},
+    {"settings": {"width": 8, "height": 8, "num_frames": 5, "fps": 1, "seed": float("nan")}},
+    {"created": float("inf")},
+    {"ended": "yesterday"},
+    {"ended": None},
+    {"status": "lost"},
+    {"status": "failed", "error": "why"},
+    {"error": {}},
+    {"outputs": "many"},
+    {"format": "mp4/../../x"},
+    {"notes": 3},
+    {"inputs": []},
+    {"format_version": "2"},
+    {"format_version": None},
+]
+
+
+def test_a_damaged_job_costs_only_itself(demo, tmp_path):
+    with hosted(demo, tmp_path) as api:
+        content = api.content(whole := api.create(CLIP))
+    record = json.loads((tmp_path / whole / "job.json").read_text())
+    numbers = itertools.count()
+
+    def copy(without=None):
+        name = f"video_{next(numbers):032x}"
+        return shutil.copytree(tmp_path / whole, tmp_path / name, ignore=lambda *_: [without])
+
+    for text in ("[]", "null", "[" * 100_000, *(json.dumps(record | fields) for fields in DAMAGED_FIELDS)):
+        (copy() / "job.json").write_text(text)
+    (copy("job.json") / "job.json").symlink_to("gone")
+    os.mkfifo(copy("job.json") / "job.json")
+    (tmp_path / f"image_{'a' * 32}").write_text("a file")
+    (tmp_path / f"image_{'b' * 32}").symlink_to("gone")
+    unreadable = set(tmp_path.glob("*_*")) - {tmp_path / whole}
+    linked, overriding, lost, hollow = copy(), copy(), copy("0.mp4"), copy("0.mp4")
+    (linked / "extra").symlink_to("gone")
+    (overriding / "job.json").write_text(json.dumps(record | {"settings": record["settings"] | {"id": 1, "url": 2}}))
+    (lost / "0.mp4").symlink_to("0.mp4")
+    (hollow / "0.mp4").mkdir()
+    with pytest.warns(ditfuse.DitfuseWarning, match="left alone") as warned:
+        Store(tmp_path, 2**30, 100).close()
+    assert len(warned) == len(unreadable) and unreadable <= set(tmp_path.iterdir())
+    with pytest.warns(ditfuse.DitfuseWarning), hosted(demo, tmp_path) as api:
+        assert set(api.listed()) == {whole, linked.name, overriding.name, lost.name, hollow.name}
+        assert all(api.content(name) == content for name in (whole, linked.name, overriding.name))
+        for folder in (lost, hollow):
+            assert api.call("GET", f"/v1/videos/{folder.name}/content").error["code"] == "not_found"
+            assert api.ok("DELETE", f"/v1/videos/{folder.name}") and not folder.exists()

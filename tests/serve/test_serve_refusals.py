@@ -14,11 +14,12 @@ from ditfuse.cli.arguments import parse_command, read_service
 from ditfuse.options import EngineOptions, SamplingOptions, option_names
 from ditfuse.serve import guard, listening
 from ditfuse.serve.options import ServeOptions
-from serve.harness import CLIP, PROMPT, QUICK, answer, encoded
+from serve.harness import CLIP, PROMPT, QUICK, answer, data_uri, encoded
 from support.families import picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 VIDEOS, IMAGES, LORA = "/v1/videos", "/v1/images/generations", "/v1/set_lora"
+EDITS = "/v1/images/edits"
 
 
 @pytest.mark.parametrize(
@@ -33,24 +34,49 @@ VIDEOS, IMAGES, LORA = "/v1/videos", "/v1/images/generations", "/v1/set_lora"
         (VIDEOS, {"size": "big"}, "size", "WIDTHxHEIGHT"),
         (VIDEOS, {"size": "70x64"}, "width", "nearest: 64 or 80"),
         (VIDEOS, {"size": "4096x2048"}, "size", "limit is 4,194,304"),
-        (VIDEOS, {"size": "64x64", "width": 64}, "size", "either"),
+        (VIDEOS, {"size": "64x64", "width": 80}, "size", "disagree"),
         (VIDEOS, {"num_frames": 6}, "num_frames", "nearest: 5 or 9"),
         (VIDEOS, {"num_frames": 245}, "num_frames", "limit is 241"),
         (VIDEOS, {"seconds": 60}, "seconds", "961 frames"),
         (VIDEOS, {"seconds": float("nan")}, "seconds", "a number"),
         (VIDEOS, {"seconds": 1, "num_frames": 5}, "seconds", "either"),
-        (VIDEOS, {"seed": -1}, "seed", "from 0"),
+        (VIDEOS, {"seed": -2}, "seed", "from -1"),
         (VIDEOS, {"seed": {"a": 1}}, "seed", "whole number"),
         (VIDEOS, {"n": 2}, "n", "from 1 to 1"),
         (VIDEOS, {"sead": 1}, "sead", "did you mean seed"),
         (VIDEOS, {"\ud800": 1}, "\ud800", "no field"),
         (VIDEOS, {"true_cfg_scale": 2}, "true_cfg_scale", "not supported by demo"),
-        (VIDEOS, {"enable_cache_dit": True}, "enable_cache_dit", "not supported"),
+        (VIDEOS, {"enable_upscaling": True}, "enable_upscaling", "not supported"),
         (VIDEOS, {"step_cache": -1}, "step_cache", "a number from 0 to 100"),
+        (VIDEOS, {"enhance_prompt": True}, "enhance_prompt", "no field"),
+        (IMAGES, {"num_outputs_per_prompt": 11}, "n", "from 1 to 10"),
         (IMAGES, {"n": 11}, "n", "from 1 to 10"),
         (IMAGES, {"num_frames": 5}, "num_frames", "no field"),
         (IMAGES, {"output_format": "../x"}, "output_format", "png, jpeg, webp"),
-        (IMAGES, {"output_compression": 50}, None, "no quality setting"),
+        (IMAGES, {"output_compression": 101}, "output_compression", "from 0 to 100"),
+        (IMAGES, {"background": "transparent"}, "background", "auto, opaque"),
+        (IMAGES, {"partial_images": 2}, "partial_images", "from 0 to 0"),
+        (IMAGES, {"image": "data:image/png;base64,AAAA"}, "image", "/v1/images/edits"),
+        (IMAGES, {"diffusers_kwargs": {"a": 1}}, "diffusers_kwargs", "no field"),
+        (IMAGES, {"strength": 0.5}, "strength", "not supported by demo"),
+        (IMAGES, {"reference_area": 2048**2 + 1}, "reference_area", "limit is 4,194,304"),
+        (VIDEOS, {"sparsity": 0.5}, "sparsity", "sparsity needs sparse_attention"),
+        (VIDEOS, {"sigmas": [1, 0.5], "num_inference_steps": 3}, "sigmas", "and num_inference_steps 3"),
+        (VIDEOS, {"shot_prompts": ["a"]}, "shot_prompts", "not supported by demo"),
+        (VIDEOS, {"input_reference": "data:image/png,text"}, "input_reference", "not a valid data: URI"),
+        (VIDEOS, {"input_reference": "data:image/png;base64,\xe9"}, "input_reference", "not a valid data: URI"),
+        (VIDEOS, {"last_frame": "data:image/png;base64,AAAA"}, "last_frame", "not a PNG"),
+        (VIDEOS, {"lora": 3}, "lora", "a name, or a list"),
+        (VIDEOS, {"lora": ["ink"] * 9}, "lora", "up to 8"),
+        (VIDEOS, {"lora": [{"strength": 1}]}, "lora", "needs a name"),
+        (VIDEOS, {"lora": ["ink", {"name": "ink", "strength": "x"}]}, "lora", "lora[1].strength is 'x'"),
+        (VIDEOS, {"lora": {"name": "ink", "weight": 1}}, "lora", "no field lora[0].weight"),
+        (VIDEOS, {"lora": {"name": "ink", "\ud800": 1}}, "lora", "lora[0]"),
+        (VIDEOS, {"lora": {"name": "ink", "strength": 1, "scale": 2}}, "lora", "either"),
+        (VIDEOS, {"lora": {"name": "ink", "path": "chalk"}}, "lora", "two LoRAs"),
+        (EDITS, {}, "image", "required"),
+        (EDITS, {"image": []}, "image", "required"),
+        ("/v1/merge_lora_weights", {"prompt": None, "target": "critic"}, "target", "one of all"),
         (IMAGES, {"stream": True}, "stream", "false"),
         (LORA, {"prompt": None}, "lora_path", "must name"),
         (LORA, {"prompt": None, "lora_path": "ink", "strength": [1, 2]}, "strength", "2 values for 1"),
@@ -67,6 +93,8 @@ def test_a_bad_field_is_named_and_nothing_is_stored(api, route, fields, param, w
 
 def test_fields_that_ask_for_what_happens_anyway_pass(api):
     harmless = {"enable_teacache": False, "generator_device": "cpu", "quality": "auto", "output_path": None, "n": 1}
+    harmless |= {"tp_size": 1, "cfg_parallel_size": "1", "performance_mode": "manual", "backend": "auto"}
+    harmless |= {"warmup": False, "warmup_mode": "off", "enhance_prompt": False, "profile": False, "width": 64}
     assert api.content(api.create({**CLIP, **harmless}))
 
 
@@ -100,6 +128,28 @@ def test_a_large_body_is_refused_whether_or_not_it_is_declared(api):
     declared = api.call("POST", VIDEOS, None, form)  # None of it is ever sent.
     assert declared.status == 413 and "2 MiB" in declared.error["message"]
     assert api.call("POST", VIDEOS, iter([b" " * 2**16] * 17)).status == 413
+    # Only an image may take the text past 1 MiB.
+    image = "data:image/png;base64," + "A" * 2**20
+    assert "not a PNG" in api.call("POST", VIDEOS, {**CLIP, "input_reference": image}).error["message"]
+    assert "not a PNG" in api.form(VIDEOS, [*CLIP.items(), ("input_reference", image)]).error["message"]
+    assert api.form(VIDEOS, [*CLIP.items(), ("sigmas", "1," * 2**19)]).status == 413
+
+
+@pytest.mark.parametrize(
+    ("parts", "param", "words"),
+    [
+        ([("prompt", "b")], "prompt", "given twice"),
+        ([("seed[]", 1)], "seed", "whole number"),
+        ([("seed", b"1")], "seed", "whole number"),
+        ([("input_reference[file_id]", "a")], "input_reference", "opens no path"),
+        ([("lora[][name]", "ink"), ("lora[][name]", "chalk"), ("lora[][strength]", 2)], "lora", "as JSON text"),
+        ([("lora[]", "ink"), ("lora[][name]", "chalk")], "lora", "as JSON text"),
+        ([("a[b][c]", 1)], "a[b][c]", "no field"),
+    ],
+)
+def test_a_form_that_could_be_misread_is_refused(api, parts, param, words):
+    error = api.form(VIDEOS, [*CLIP.items(), *parts]).error
+    assert error["param"] == param and words in error["message"]
 
 
 def test_a_body_that_stalls_is_given_up(host, monkeypatch):
@@ -139,9 +189,29 @@ def test_no_field_reaches_a_path_or_an_address(api, shelf, tmp_path):
             for value in (address, str(tmp_path / "made.safetensors"), {"image_url": address}):
                 reply = api.call("POST", VIDEOS, {**CLIP, name: value})
                 assert reply.status == 400 and "opens no path or URL" in reply.error["message"], name
+        for value in (
+            address,
+            str(shelf),
+            {"image_url": address},
+            {"file_id": "a"},
+            [address],
+            [{"image_url": address}],
+        ):
+            for route, name in (
+                (EDITS, "image"),
+                (EDITS, "images"),
+                (EDITS, "mask"),
+                (EDITS, "url"),
+                (VIDEOS, "last_frame"),
+            ):
+                upload = {"image": data_uri(picture())} if name in ("mask", "url") else {}
+                reply = api.call("POST", route, {**QUICK, **upload, name: value})
+                assert reply.status == 400 and "opens no path or URL" in reply.error["message"], name
         private = shelf.parent / "private.safetensors"
         for name in (str(private), "../private.safetensors", "../offered/ink", "owner/name", "*", ".", address):
             assert api.call("POST", LORA, {"lora_path": name}).error["code"] == "lora_not_found"
+            for lora in (name, {"name": "ink", "path": name}):
+                assert api.call("POST", VIDEOS, {**CLIP, "lora": lora}).error["code"] == "lora_not_found"
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
@@ -151,12 +221,13 @@ def test_no_field_reaches_a_path_or_an_address(api, shelf, tmp_path):
 def test_the_key_guards_all_but_health_and_the_page(api):
     name = api.create(CLIP)
     reads = ["/metrics", "/v1/models", "/v1/list_loras", VIDEOS, f"{VIDEOS}/{name}/content", "/v1/images", "/other"]
-    guarded = [*(("GET", path) for path in reads), *(("POST", path) for path in (VIDEOS, IMAGES, LORA))]
+    reads += ["/models", "/model_info", "/server_info", "/openapi.json", "/v1/jobs"]
+    guarded = [*(("GET", path) for path in reads), *(("POST", path) for path in (VIDEOS, IMAGES, EDITS, LORA))]
     for wrong in (None, "Bearer sesam", "Basic sesame", "Bearer s\xe9same"):
         headers = {"Authorization": wrong}
         for method, path in (*guarded, ("DELETE", f"{VIDEOS}/{name}")):
             assert api.call(method, path, headers=headers).error["code"] == "invalid_api_key"
-        for path in ("/health", "/", "/page.js", "/page.css"):
+        for path in ("/health", "/health_generate", "/liveness", "/", "/page.js", "/page.css"):
             assert api.call("GET", path, headers=headers).status == 200
     with pytest.raises(openai.AuthenticationError):
         api.client("wrong").models.list()
@@ -179,6 +250,15 @@ def test_other_sites_are_refused(host):
         assert api.call("POST", IMAGES, QUICK, own).status == 200
 
 
+def test_local_names_and_those_that_the_operator_lists_need_no_key(host):
+    api = host(allowed_hosts=["GPU.lan"])
+    ours = ["host.docker.internal", "host.containers.internal", "localhost.", "app.localhost", "gpu.lan", "GPU.LAN."]
+    others = ["docker.internal", "localhost.site.example", "notlocalhost", "a.gpu.lan"]
+    replies = [api.call("GET", VIDEOS, headers={"Host": f"{name}:{api.port}"}) for name in (*ours, *others)]
+    assert [reply.status for reply in replies] == [200] * len(ours) + [403] * len(others)
+    assert "--allowed-hosts" in replies[-1].error["message"]
+
+
 def test_with_a_key_any_name_will_do(api):
     assert api.call("GET", VIDEOS, headers={"Host": "gpu.example", "Origin": "https://gpu.example"}).status == 200
 
@@ -192,8 +272,9 @@ def test_with_a_key_any_name_will_do(api):
         ("--api-key=", "no spaces"),
         ("--lora-dir {folder}/absent", "not a folder"),
         ("--seed 3", "belongs to each request"),
-        ("--webui-port 1", "served on --port"),
-        ("--tp-size 2", "not supported"),
+        ("--port 0 --webui-port {taken}", "--webui-port"),
+        ("--allowed-hosts http://gpu.lan", "no scheme or port"),
+        ("--default-seed=-2", "from -1"),
         ("--max-queue 2", "did you mean --max-queue-size"),
     ],
 )
@@ -215,7 +296,7 @@ def test_a_key_or_the_flag_allows_other_addresses(permission, monkeypatch):
 
 def test_flags_override_the_config_file(tmp_path):
     (config := tmp_path / "server.json").write_text(json.dumps({"model-path": "demo", "max_steps": 5, "num_gpus": 2}))
-    model, engine, options = read_service(parse_command(["serve", "--config", str(config), "--max-steps", "7"])[1])
+    model, engine, options, *_ = read_service(parse_command(["serve", "--config", str(config), "--max-steps", "7"])[1])
     assert (model, engine.num_gpus, options.max_steps, options.host, options.port) == ("demo", 2, 7, "127.0.0.1", 30000)
 
 

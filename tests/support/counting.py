@@ -12,6 +12,7 @@ from ditfuse.io.stored import Stored
 from ditfuse.models import ming_thinker
 from ditfuse.options import EngineOptions, parse_options
 from ditfuse.pipelines import open_pipeline
+from ditfuse.pipelines.editing import EditingFamily, Encoded
 from ditfuse.runtime import device as devices
 from ditfuse.runtime import memory
 from ditfuse.runtime.component import Placement
@@ -49,7 +50,10 @@ class Counted:
             self.pipeline = pipeline = open_pipeline(folder, engine)
             self.family = family = pipeline.family
             given = {"height": family.defaults.height, "width": family.defaults.width, **given}
-            given |= {"image_path": picture()} if "image_path" in family.own_options else {}
+            if not isinstance(family, EditingFamily):
+                given |= {"image_path": picture()} if "image_path" in family.own_options else {}
+            elif not family.takes_references:  # Redrawing adds a stage, and changes no other.
+                given |= {"image_path": picture(1024, 1024), "strength": 1}
             given |= {"height": 720, "width": 1280} if name == "wan2.1-i2v" else {}
             given |= {"true_cfg_scale": 2} if name == "flux.1-dev" else {}
             self.request = pipeline.check(["a tale " * 90], **given)
@@ -108,9 +112,8 @@ class Counted:
         image = None
         if request.images:
             # Its memory is the same from the second latent frame on.
-            family.encode_images(
-                weights, request.images, dataclasses.replace(options, num_frames=9), "vae_encoder" in tiled
-            )
+            short = request._replace(options=dataclasses.replace(options, num_frames=9))
+            family.encode_images(weights, short, "vae_encoder" in tiled)
             yield "vae_encoder"
             image = self._image_encoding()
         sampler = inside.sampling(self.pipeline, options, dict.fromkeys(("cat", options.negative_prompt), text), image)
@@ -130,6 +133,10 @@ class Counted:
 
     def _image_encoding(self):
         family = self.family
+        if isinstance(family, EditingFamily):
+            options = family.defaults if family.takes_references else self.request.options
+            latents = torch.zeros(()).expand(family.latent_shapes(options)["visual"])
+            return Encoded([latents]) if family.takes_references else Encoded([], (latents, latents))
         _, channels, frames, *size = family.latent_shapes(self.request.options)["visual"]
         shape = (1, channels + 4, frames, *size) if family.needs_image else (1, channels, 1, *size)
         latents = torch.zeros(()).expand(shape)
@@ -142,6 +149,9 @@ def _first_steps(make, options):
     scheduler = make(options)
 
     class Short(torch.Tensor):
+        def __getitem__(self, index):
+            return self if index == slice(0, None) else self.as_subclass(torch.Tensor)[index]
+
         def __iter__(self):
             return iter(self.as_subclass(torch.Tensor)[:3])
 

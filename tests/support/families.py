@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
+from . import editing
 from .checkpoints import TINY_DIT, letter_tokenizer, randomized, wan_parts
 
 CHAT = (
@@ -78,14 +79,18 @@ def qwen3(layers):
     return randomized(transformers.Qwen3ForCausalLM(config))
 
 
-def qwen_image():
+def qwen_image(**switches):
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
     text = {**LANGUAGE, "vocab_size": 128, "num_hidden_layers": 2, "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
+    tokens = {}
+    if switches:  # An editor's tower has a windowed block and a full one.
+        vision |= {"depth": 2, "hidden_size": 16, "fullatt_block_indexes": [1], "window_size": 56}
+        tokens = {"vision_start_token_id": 102, "image_token_id": 103, "vision_end_token_id": 104}
     config = transformers.Qwen2_5_VLConfig(
-        text_config={**text, "bos_token_id": 0, "eos_token_id": 0}, vision_config=vision
+        text_config={**text, "bos_token_id": 0, "eos_token_id": 0}, vision_config=vision, **tokens
     )
-    dit = diffusers.QwenImageTransformer2DModel(**JOINT, joint_attention_dim=16, axes_dims_rope=(4, 6, 6))
+    dit = diffusers.QwenImageTransformer2DModel(**JOINT, joint_attention_dim=16, axes_dims_rope=(4, 6, 6), **switches)
     return diffusers.QwenImagePipeline(
         shifting(shift=1.0, max_image_seq_len=8192, max_shift=0.9, shift_terminal=0.02),
         randomized(diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1)),
@@ -93,6 +98,19 @@ def qwen_image():
         character_tokenizer(),
         randomized(dit),
     )
+
+
+def qwen_image_edit(kind, zero_cond_t=False):
+    parts = qwen_image(zero_cond_t=zero_cond_t).components
+    parts["tokenizer"].add_special_tokens({"extra_special_tokens": editing.VISION_TOKENS})
+    processor = editing.qwen_processor(parts["tokenizer"])
+
+    def save_as_released(folder, **_):
+        processor.image_processor.save_pretrained(folder)
+        processor.tokenizer.save_pretrained(folder)
+
+    processor.save_pretrained = save_as_released
+    return kind(**parts, processor=processor)
 
 
 def z_image(shift):
@@ -151,6 +169,10 @@ class Family(NamedTuple):
 VIDEO = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 3}
 FROM_IMAGE = {**VIDEO, "image_path": picture()}
 PICTURE = {"height": 48, "width": 80, "num_inference_steps": 3}
+# References of different sizes, none a multiple of anything. At their usual area they would have 4,096 tokens each.
+EDIT = {**PICTURE, "image_path": editing.photo(131, 77), "reference_area": 96 * 96}
+EDITS = {**EDIT, "image_path": [editing.photo(131, 77), editing.photo(67, 150, seed=2)]}
+MASKED = {**EDITS, "mask_path": editing.blot(131, 77), "strength": 0.8}
 TWO = {**ANY, "guidance_scale_2": 2.0}
 # diffusers runs Wan2.2 with the folder's shift, and we do so only when asked.
 FOLDERS_SHIFT = {"flow_shift": 3.0}
@@ -176,9 +198,23 @@ FAMILIES = {
     "flux.2-klein-base": Family(
         lambda: flux_2(is_distilled=False), "FLUX.2-klein-base", {"guidance_scale": 4.0}, PICTURE
     ),
+    "qwen-image-edit": Family(lambda: qwen_image_edit(diffusers.QwenImageEditPipeline), "Qwen-Image-Edit", ANY, EDIT),
+    "qwen-image-edit-2509": Family(
+        lambda: qwen_image_edit(diffusers.QwenImageEditPlusPipeline), "Qwen-Image-Edit-2509", ANY, EDITS
+    ),
+    "qwen-image-edit-2511": Family(
+        lambda: qwen_image_edit(diffusers.QwenImageEditPlusPipeline, True), "Qwen-Image-Edit-2511", ANY, EDITS
+    ),
+    "flux.1-kontext": Family(
+        lambda: diffusers.FluxKontextPipeline(**flux_1(True).components),
+        "FLUX.1-Kontext-dev",
+        {**ANY, "true_cfg_scale": 2.0},
+        EDIT,
+    ),
 }
 # One for each path through the code.
 DISTINCT = ["wan2.1-i2v", "wan2.2-t2v", "wan2.2-ti2v", "qwen-image", "z-image", "flux.1-dev", "flux.2-klein-base"]
+DISTINCT += ["qwen-image-edit-2511"]
 
 
 def save(name, folder):
@@ -192,9 +228,18 @@ def guided_request(name):
     return {**FAMILIES[name].request, **FAMILIES[name].guidance}
 
 
-def load_diffusers(folder, with_image=False):
-    name = json.loads((folder / "model_index.json").read_text())["_class_name"]
-    pipeline = getattr(diffusers, "WanImageToVideoPipeline" if with_image else name).from_pretrained(folder)
+def class_of(folder):
+    return json.loads((folder / "model_index.json").read_text())["_class_name"]
+
+
+def load_diffusers(folder, with_image=False, name=None):
+    name = name or ("WanImageToVideoPipeline" if with_image else class_of(folder))
+    parts = {}
+    if (folder / "processor").is_dir():
+        parts["processor"] = editing.qwen_processor(transformers.AutoTokenizer.from_pretrained(folder / "processor"))
+    pipeline = getattr(diffusers, name).from_pretrained(folder, **parts)
+    if parts:
+        editing.with_image_positions(pipeline.text_encoder)
     pipeline.set_progress_bar_config(disable=True)
     if name == "Flux2Pipeline":
         pipeline.tokenizer.padding_side = "left"  # The authors' side. diffusers takes whichever transformers gives it.
@@ -203,19 +248,23 @@ def load_diffusers(folder, with_image=False):
 
 def run_diffusers(folder, prompt, seed, flow_shift=None, image_path=None, boundary_ratio=None, edit=None, **options):
     """The latents after every step, in our layout, and the frames. The options are ours."""
-    pipeline, steps = load_diffusers(folder, image_path is not None), []
-    kind = type(pipeline).__name__
+    kind = class_of(folder)
+    if image_path is not None:
+        redrawing = {name: options.pop(name, None) for name in ("strength", "mask_path")}
+        kind = "WanImageToVideoPipeline" if kind.startswith("Wan") else kind
+        kind, arguments = editing.class_and_arguments(kind, image_path, **redrawing)
+        options |= arguments
+    pipeline, steps = load_diffusers(folder, name=kind), []
+    options |= editing.keeping_its_size(pipeline, options)
     if flow_shift:
         changes = {"flow_shift": flow_shift} if "flow_shift" in pipeline.scheduler.config else {"shift": flow_shift}
         changes |= {"use_dynamic_shifting": False, "shift_terminal": None}
         pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config, **changes)
     if boundary_ratio is not None:
         pipeline.register_to_config(boundary_ratio=boundary_ratio)
-    if image_path is not None:
-        options["image"] = image_path
     if "last_image_path" in options:
         options["last_image"] = options.pop("last_image_path")
-    if kind == "QwenImagePipeline":
+    if kind.startswith("QwenImage"):
         options["true_cfg_scale"] = options.pop("guidance_scale")
     if edit:
         edit(pipeline)
@@ -229,7 +278,9 @@ def run_diffusers(folder, prompt, seed, flow_shift=None, image_path=None, bounda
         return {}
 
     generator = torch.Generator("cpu").manual_seed(seed)
-    result = pipeline(prompt=prompt, generator=generator, callback_on_step_end=record, output_type="np", **options)[0]
+    with editing.references_of(options.pop("reference_area", None), image_path):
+        result = pipeline(prompt=prompt, generator=generator, callback_on_step_end=record, output_type="np", **options)
+    result = result[0]
     return steps, ((result[0] if result.ndim == 5 else result) * 255).round()
 
 

@@ -4,6 +4,7 @@ import torch
 
 from ditfuse.runtime.family import Sampled
 from ditfuse.runtime.memory import Planner
+from ditfuse.runtime.request import Request
 from ditfuse.runtime.sampling import Sampling
 
 
@@ -18,7 +19,7 @@ def vae_of(pipeline):
 def encode(pipeline, *prompts):
     """One prompt's encoding, or a list of several."""
     with pipeline._runner.working("testing"):
-        found = pipeline._runner.encode(prompts)
+        found = pipeline._runner.prompts.encode(prompts, Request(list(prompts), pipeline.defaults))
     return [found[prompt] for prompt in prompts] if len(prompts) > 1 else found[prompts[0]]
 
 

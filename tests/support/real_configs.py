@@ -32,6 +32,7 @@ REAL = {
     "wan2.2-i2v": Real(*WAN, {**WAN_14B, "in_channels": 36}, 14.3),
     "wan2.2-ti2v": Real(*WAN, TI2V, 5.0),
     "qwen-image": Real(*QWEN, {}, 20.4),
+    "qwen-image-edit-2511": Real(*QWEN, {"zero_cond_t": True}, 20.4),
     "z-image": Real(diffusers.ZImageTransformer2DModel, z_image.build_dit, {"axes_lens": [1536, 512, 512]}, 6.2),
     "flux.1-dev": Real(*FLUX, {"guidance_embeds": True}, 11.9),
     "flux.1-schnell": Real(*FLUX, {}, 11.9),

@@ -107,7 +107,8 @@ def _mmdit(model: Model, tokens: int, dtype: torch.dtype) -> Iterator[Block]:
     ratio = model.hidden / model.width
     config = mmdit.BlockConfig(model.heads, model.head_size, ratio, gelu_ if first else swiglu_, bias=first)
     text_len = min(_TEXT, tokens // 2)
-    layout = mmdit.MMDiTLayout(TokenSequence(tokens), _rope(tokens, model), slice(0, text_len), slice(text_len, None))
+    rows = slice(0, text_len), slice(text_len, tokens), slice(tokens, None)
+    layout = mmdit.MMDiTLayout(TokenSequence(tokens), _rope(tokens, model), *rows)
     x = torch.empty(1, tokens, model.width, dtype=dtype)
     times = [torch.empty(1, model.width, dtype=dtype)] * 3
     double = mmdit.DoubleBlock(config)

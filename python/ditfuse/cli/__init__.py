@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from .._requirements import KERNELS, RUNNER, SERVER, require
 from ..errors import InputError, RunError, notes_to, routing_notes
 from ..options import parse_options
-from .arguments import BenchOptions, TuneOptions, parse_command, read_job, read_service
+from ..options.reading import parse_values
+from .arguments import read_generation, read_service
+from .flags import COMMANDS, parse_command
+from .measuring import BenchOptions, TuneOptions
 from .stderr import tolerant_stderr
 
 _PACKAGES = {"generate": RUNNER, "serve": (*RUNNER, *SERVER), "coverage": (*KERNELS, "diffusers")}
@@ -18,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.redirect_stderr(tolerant_stderr()), routing_notes(), notes_to(_show_note):
         try:
             command, given = parse_command(sys.argv[1:] if argv is None else argv)
+            if command not in ("generate", "serve"):
+                parse_values(given, COMMANDS[command].sections, given.problems)
+                given.problems.raise_any()
             require(f"ditfuse {command}", _PACKAGES.get(command, KERNELS))
             if command == "doctor":
                 from .doctor import doctor
@@ -42,10 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 serve(read_service(given))
                 return 0
-            job = read_job(given)
+            generation = read_generation(given)
             from .generate import generate
 
-            generate(job)
+            generate(generation)
             return 0
         except (InputError, RunError) as error:
             print(f"ditfuse: error: {error}", file=sys.stderr)

@@ -10,8 +10,8 @@ from ..bench.shapes import MODELS, USUAL_MODELS, own_model
 from ..errors import InputError, RunError, first_line, is_out_of_memory
 from ..io.destination import atomic_write, automatic_path, check_writable
 from ..runtime import device as devices
-from .arguments import BenchOptions, chosen_names
 from .machine import describe_device, versions
+from .measuring import BenchOptions, chosen_names
 
 BENCH_FORMAT_VERSION = 1
 

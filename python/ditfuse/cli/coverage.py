@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 
 import diffusers
 
@@ -19,7 +20,15 @@ def coverage(models: str | None = None) -> int:
     for name in names:
         if name not in _zoo.NAMES:
             raise InputError(f"--models has {name!r}, which has no tiny build{suggestion(name, _zoo.NAMES)}")
+    verbosity = diffusers.logging.get_verbosity()
     diffusers.logging.set_verbosity_error()
+    try:
+        return _print_table(names, were_named=bool(models))
+    finally:
+        diffusers.logging.set_verbosity(verbosity)
+
+
+def _print_table(names: Sequence[str], were_named: bool) -> int:
     print(f"| Model | {' | '.join(FORMULAS)} | Traced |\n|{'---|' * (len(FORMULAS) + 2)}")
     results = {}
     for name in names:
@@ -29,7 +38,7 @@ def coverage(models: str | None = None) -> int:
                 warnings.simplefilter("default", DitfuseWarning)
                 results[name] = coverage_of(name)
         except InputError as error:
-            if models:
+            if were_named:
                 raise
             warnings.warn(f"{error}.", DitfuseWarning, stacklevel=1)
         else:

@@ -6,8 +6,8 @@ import logging
 import signal
 import sys
 
-from ..errors import InputError
-from ..serve.listening import listen, url
+from ..errors import InputError, note
+from ..serve.listening import listen_all, url
 from .arguments import Service
 from .stderr import hub_log_level
 
@@ -19,7 +19,10 @@ def serve(service: Service) -> None:
     options = service.options
     if options.lora_dir and not options.lora_dir.is_dir():
         raise InputError(f"--lora-dir {options.lora_dir} is not a folder")
-    listen(options).close()  # While the model loads, clients are turned away instead of being kept waiting.
+    for message in service.notes if options.log_level != "error" else ():
+        note(message)
+    for listener in listen_all(options):
+        listener.close()  # While the model loads, clients are turned away instead of being kept waiting.
     log.addHandler(logging.StreamHandler())
     log.setLevel(options.log_level.upper())
     log.propagate = False
@@ -33,8 +36,10 @@ def serve(service: Service) -> None:
 def _load_and_serve(service: Service) -> None:
     from ..pipelines import open_pipeline
     from ..runtime.distributed.mesh import launched
+    from ..runtime.warmup import warm_up, warmup_requests
     from ..serve.server import Server
     from ..serve.store import Store
+    from .first_tuning import tune_if_untuned
 
     if launched():
         raise InputError("the server starts its own ranks; run it without torchrun, and give --num-gpus")
@@ -46,9 +51,14 @@ def _load_and_serve(service: Service) -> None:
     ):
         # A full collection stops every thread while it walks the libraries' objects. Weights come later, and stay in.
         gc.freeze()
+        if warmups := warmup_requests(pipeline):
+            tune_if_untuned(pipeline, warmups[0], log)  # Before the weights take the card's memory.
         pipeline.prepare(on_plan=lambda plan: log.info("memory plan for %s", plan))
-        listener = listen(options)
-        server = Server(pipeline, options, store, listener)
+        if warmups:
+            log.info("warming up")
+            warm_up(pipeline, warmups)
+        listeners = listen_all(options)
+        server = Server(pipeline, options, store, *listeners)
 
         def stop(*_: object) -> None:
             server.worker.stop()
@@ -58,5 +68,7 @@ def _load_and_serve(service: Service) -> None:
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         log.info("%s on %s; jobs are kept in %s", pipeline.model_id, pipeline.device, options.output_path)
-        print(url(listener), flush=True)
+        for extra in listeners[1:]:
+            log.info("the page is also at %s", url(extra))
+        print(url(listeners[0]), flush=True)
         server.run()

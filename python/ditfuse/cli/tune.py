@@ -17,8 +17,8 @@ from ..errors import DitfuseWarning, InputError, RunError
 from ..io.destination import atomic_write, check_writable
 from ..ops import _tables
 from ..runtime import device as devices
-from .arguments import TuneOptions, chosen_names
 from .machine import describe_device
+from .measuring import TuneOptions, chosen_names
 
 
 def tune(options: TuneOptions, prepare: Callable[[], None] | None = None) -> int:

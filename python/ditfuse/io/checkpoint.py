@@ -15,6 +15,7 @@ from .text import read_mapping
 
 DEMO = Path(__file__).parents[1] / "demo"
 _INDEX = "model_index.json"
+_MODULAR_INDEX = "modular_model_index.json"
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 # A file of weights or an index of shards. Libraries have put a variant's name in each of these three places.
 _WEIGHTS = re.compile(rf"({'|'.join(_WEIGHT_STEMS)})(\.\w+)?\.safetensors((\.\w+)?\.index(\.\w+)?\.json)?")
@@ -46,7 +47,7 @@ class Checkpoint:
             self._inside = place[1]
             if self._inside and not _names_under(self._repository, self._inside):
                 raise self._repository.missing(f"folder {self._inside}")
-            self.download(_INDEX, "config.json", "*/config.json", "scheduler/*.json")
+            self.download(_INDEX, _MODULAR_INDEX, "config.json", "*/config.json", "scheduler/*.json")
         elif revision is not None:
             raise InputError(f"a revision applies only to a Hub id, and {self.source} is on this machine")
 
@@ -59,20 +60,33 @@ class Checkpoint:
         """Its model_index.json, or nothing."""
         return read_mapping(self.folder / _INDEX) if (self.folder / _INDEX).is_file() else {}
 
+    @functools.cached_property
+    def modular_index(self) -> dict[str, Any]:
+        """The index of one of diffusers' modular pipelines, or nothing."""
+        return read_mapping(self.folder / _MODULAR_INDEX) if (self.folder / _MODULAR_INDEX).is_file() else {}
+
+    def has_folder(self, component: str) -> bool:
+        return bool(self._names(component))
+
     def config(self, component: str, name: str = "config.json") -> dict[str, Any]:
+        if self._repository and name in self._names(component) and not (self.folder / component / name).exists():
+            self._download_files(component, name)
         if self._repository and not (self.folder / component / name).exists():
             raise self._missing(PurePosixPath(component, name).as_posix())
         return read_mapping(self.folder / component / name)
 
     def whole_folder(self, component: str) -> Path:
         """For a component that is only small files, such as a tokenizer."""
-        self.download(f"{component}/*")
+        self.download(_joined(component, "*"))
         if not (self.folder / component).is_dir():
             raise self._missing(f"{component} folder")
         return self.folder / component
 
     def weight_files(self, component: str) -> list[Path]:
-        """The plain files if they are all there, or else the most precise variant that is."""
+        return self.weights(component)[1]
+
+    def weights(self, component: str) -> tuple[str, list[Path]]:
+        """The plain files if they are all there, or else the most precise variant that is, and that one's name."""
         names = self._names(component)
         candidates = sorted(filter(_WEIGHTS.fullmatch, names), key=_preference)
         if not candidates:
@@ -88,7 +102,7 @@ class Checkpoint:
             note(f"the {variant} weights of {where} are used, and not the {listed(others)} ones")
         shards = self._shards(component, chosen)
         self._download_files(component, *shards)
-        return [self.folder / component / shard for shard in shards]
+        return variant, [self.folder / component / shard for shard in shards]
 
     def part(self, component: str, replacement: str | None = None) -> Part:
         """`replacement` is a single file, or a folder that holds the component, is it, or has one file of weights."""

@@ -1,11 +1,14 @@
 """What adapters change in a weight. A change is kept as its factors, and multiplied out a few rows at a time."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .cut import Cut, overlap
 
 _VALUES_AT_ONCE = 2**23
 
@@ -25,6 +28,9 @@ class Product(NamedTuple):
         up = self.up[which].to(like, copy=self.down is None)
         return up if self.down is None else up @ self.down.to(like)
 
+    def columns(self, cut: Cut) -> "Product":
+        return Product(cut.take(self.up)) if self.down is None else Product(self.up, cut.take(self.down))
+
 
 class Hadamard(NamedTuple):
     """LoHa's product."""
@@ -35,18 +41,26 @@ class Hadamard(NamedTuple):
     def rows(self, which: slice, like: Tensor) -> Tensor:
         return self.left.rows(which, like).mul_(self.right.rows(which, like))
 
+    def columns(self, cut: Cut) -> "Hadamard":
+        return Hadamard(self.left.columns(cut), self.right.columns(cut))
+
 
 class Kronecker(NamedTuple):
     """LoKr's product."""
 
     left: Product
     right: Product
+    cut: Cut | None = None  # of its columns, which neither factor has alone
 
     def rows(self, which: slice, like: Tensor) -> Tensor:
         numbers = torch.arange(which.start, which.stop, device=self.left.up.device)
         left = self.left.rows(numbers // len(self.right.up), like)
         right = self.right.rows(numbers % len(self.right.up), like)
-        return (left[:, :, None] * right[:, None, :]).flatten(1)
+        rows = (left[:, :, None] * right[:, None, :]).flatten(1)
+        return rows if self.cut is None else self.cut.take(rows)
+
+    def columns(self, cut: Cut) -> "Kronecker":
+        return self._replace(cut=cut)
 
 
 Matrix = Product | Hadamard | Kronecker
@@ -78,6 +92,10 @@ class Dora(NamedTuple):
         """Of a tensor that is shaped like the magnitudes, what belongs to these rows."""
         return tensor[which] if self.is_for_rows else tensor
 
+    def columns(self, cut: Cut) -> "Dora":
+        assert self.gains is not None
+        return self if self.is_for_rows else Dora(cut.take(self.magnitudes), self.share, cut.take(self.gains))
+
 
 class Delta(NamedTuple):
     """Adds factor * matrix to one layer as a file knows it, which may be only some of a weight's rows."""
@@ -97,6 +115,16 @@ class Delta(NamedTuple):
 
     def to(self, device: torch.device) -> "Delta":
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), self)
+
+    def for_cut(self, cut: Cut) -> "Delta":
+        """What it changes in that part of the weight. A DoRA must have its gains, which depend on the whole."""
+        if cut.axis == 1:
+            return self._replace(matrix=self.matrix.columns(cut), dora=self.dora and self.dora.columns(cut))
+        spans = []
+        for (at, run), span in itertools.product(cut.placed(), self.spans):
+            if rows := overlap(run, range(span.at, span.at + span.rows)):
+                spans.append(Span(at + rows.start - run.start, len(rows), span.first + rows.start - span.at))
+        return self._replace(spans=spans)
 
     def blocks(self, values: Tensor, first: int) -> Iterator[tuple[Tensor, slice]]:
         """`values` are a weight's rows from `first` on. Yields those that change, with their numbers in the layer."""
@@ -134,7 +162,7 @@ def with_gains(deltas: Sequence[Delta], checkpoint: Iterable[tuple[int, Tensor]]
 
     As in PEFT, a DoRA's lengths are those of the checkpoint plus its own change, whatever else is stacked with it.
     """
-    doras = {number: delta.dora for number, delta in enumerate(deltas) if delta.dora is not None}
+    doras = {number: delta.dora for number, delta in enumerate(deltas) if delta.dora and delta.dora.gains is None}
     squares = {n: torch.zeros_like(dora.magnitudes, dtype=torch.float32, device=device) for n, dora in doras.items()}
     for first, values in checkpoint if doras else ():
         for number, dora in doras.items():

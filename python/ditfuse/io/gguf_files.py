@@ -105,6 +105,12 @@ def _unfolded(weight: Entry, bias: Entry | None) -> Entry:
     return weight._replace(shape=(outputs, weight.shape[0] // outputs, *weight.shape[1:]))
 
 
+def block_values(kind: str) -> int:
+    import gguf
+
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.removeprefix(PREFIX)]][0]
+
+
 def dequantize(raw: Tensor, kind: str) -> Tensor:
     """fp32 [blocks, values in a block], on the device of the bytes."""
     import gguf

@@ -46,20 +46,38 @@ def describe(source: "str | Image.Image") -> str:
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", source) if is_url(source) else source
 
 
-def load(source: "str | Image.Image") -> Image.Image:
+def load(source: "str | Image.Image", keeps_alpha: bool = False) -> Image.Image:
     if isinstance(source, str):
-        return decode(_fetch(source) if is_url(source) else _read(source), describe(source))
+        return decode(_fetch(source) if is_url(source) else _read(source), describe(source), keeps_alpha)
     file = getattr(source, "fp", None)  # Pillow keeps it until the pixels have been read.
     try:
-        return _as_seen(source, describe(source))
+        return _as_seen(source, describe(source), keeps_alpha)
     except InputError:
         if file is None or file.closed or source.tell():
             raise
     file.seek(0)  # Pillow may have stopped at metadata that follows the pixels.
-    return decode(file.read(MAX_BYTES + 1), describe(source))
+    return decode(file.read(MAX_BYTES + 1), describe(source), keeps_alpha)
 
 
-def decode(data: bytes, label: str) -> Image.Image:
+def load_mask(source: "str | Image.Image", size: tuple[int, int]) -> Image.Image:
+    """Grey, and white where an image of this size is redrawn. Editors save an alpha channel that hides nothing."""
+    image = load(source, keeps_alpha=True)
+    label = f"mask_path (--mask-path) {describe(source)}"
+    # A scaled copy fits, if each side is right to within a pixel.
+    if abs(image.width * size[1] - image.height * size[0]) >= max(*size, *image.size):
+        raise InputError(f"{label} is {image.width} x {image.height}, and the image is {size[0]} x {size[1]}")
+    shade = np.asarray(image.convert("L"))
+    clear = 255 - np.asarray(image.convert("RGBA").getchannel("A"))
+    if clear.max() < 128 and shade.max() < 128:
+        raise InputError(f"{label} has no white or transparent part, so nothing would be redrawn")
+    if clear.max() < 128:
+        return Image.fromarray(shade)
+    if clear.min() < 128 and shade[clear < 128].min() >= 128:
+        note(f"{label} is white on transparent; the transparent part is redrawn, and the white is kept")
+    return Image.fromarray(clear)
+
+
+def decode(data: bytes, label: str, keeps_alpha: bool = False) -> Image.Image:
     if len(data) > MAX_BYTES:
         raise InputError(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
@@ -68,7 +86,7 @@ def decode(data: bytes, label: str) -> Image.Image:
         raise InputError(f"{label} has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception:  # Each decoder has its own way to fail.
         raise InputError(f"{label} is not an image in one of these formats: {', '.join(_FORMATS)}") from None
-    seen = _as_seen(image, label)
+    seen = _as_seen(image, label, keeps_alpha)
     if lost:
         _note_unreadable(label, "EXIF, XMP or colour profile")
     return seen
@@ -135,7 +153,7 @@ def _fetch(url: str) -> bytes:
     return result
 
 
-def _as_seen(image: Image.Image, label: str) -> Image.Image:
+def _as_seen(image: Image.Image, label: str, keeps_alpha: bool) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise InputError(f"{label} is {image.width} x {image.height}; the limit is 1 to {MAX_PIXELS:,} pixels")
     unreadable: list[str] = []
@@ -145,7 +163,9 @@ def _as_seen(image: Image.Image, label: str) -> Image.Image:
             image = _eight_bit(_upright(image, unreadable))
             alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
             flat = Image.new("RGB", image.size, BACKGROUND)
-            flat.paste(_srgb(image, unreadable), mask=alpha)
+            flat.paste(_srgb(image, unreadable), mask=None if keeps_alpha else alpha)
+            if keeps_alpha and alpha:
+                flat.putalpha(alpha)
     except Exception as error:  # As in `decode`.
         raise InputError(f"{label} is cut off or damaged: {first_line(error)}") from None
     for what in unreadable:

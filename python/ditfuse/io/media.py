@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from PIL import Image, PngImagePlugin, features
 
-from ..errors import InputError
+from ..errors import InputError, note
 from .destination import atomic_write, check_writable
 from .tensors import read_headers, read_metadata
 
@@ -33,6 +33,7 @@ class Media(Protocol):
     sample_rate: int | None
     latents: torch.Tensor | None
     settings: dict[str, Any]
+    final: bool
 
 
 def check_destination(path: Path, frames: int, fps: int, quality: int | None) -> None:
@@ -99,7 +100,8 @@ class ChunkFiles(contextlib.AbstractContextManager):
         if number not in self.unfinished:
             path = self._path_of(number)
             file = contextlib.ExitStack()
-            self.unfinished[number] = path, file, file.enter_context(writing(path, chunk, self._frames, self._quality))
+            frames = len(chunk.frames) if chunk.final else self._frames  # A diffusers pipeline may choose its own.
+            self.unfinished[number] = path, file, file.enter_context(writing(path, chunk, frames, self._quality))
         self.unfinished[number][2](chunk)
 
     def finish(self, number: int) -> Path:
@@ -159,7 +161,7 @@ def _writing_mp4(
             _mux_sound(container, media.audio, media.sample_rate, Fraction(total, media.fps))
 
         def add(chunk: Media) -> None:
-            for pixels in chunk.frames:
+            for pixels in _opaque(chunk.frames, ".mp4"):
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
                 frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
                 container.mux(video.encode(frame))
@@ -183,7 +185,8 @@ def _mux_sound(container: Any, audio: np.ndarray, rate: int | None, seconds: Fra
 
 
 def _write_pictures(media: Media, file: Path, suffix: str, settings: dict[str, Any], quality: int) -> None:
-    first, *rest = (Image.fromarray(pixels) for pixels in media.frames)
+    frames = media.frames if suffix in (".png", ".webp") else _opaque(media.frames, suffix)
+    first, *rest = (Image.fromarray(pixels) for pixels in frames)
     record = json.dumps(settings)
     if suffix == ".png":
         chunks = PngImagePlugin.PngInfo()
@@ -204,6 +207,15 @@ def _write_pictures(media: Media, file: Path, suffix: str, settings: dict[str, A
             first.save(file, "GIF", comment=record, **(animation if rest else {}))
         else:
             first.save(file, "WEBP", quality=quality, xmp=_xmp(record), **(animation if rest else {}))
+
+
+def _opaque(frames: np.ndarray, suffix: str) -> np.ndarray:
+    if frames.shape[-1] != 4:
+        return frames
+    alpha = frames[..., 3:] / np.float32(255)
+    if alpha.min() < 0.9:  # A model leaves an opaque picture's alpha a little short of full.
+        note(f"a {suffix} keeps no transparency, so the picture is put on white; .png and .webp keep it")
+    return np.rint(frames[..., :3] * alpha + 255 * (1 - alpha)).astype(np.uint8)
 
 
 def _xmp(description: str) -> bytes:

@@ -46,6 +46,11 @@ FLUX_1 = Kind(
 FLUX_2 = Kind("a FLUX.2 transformer", "--transformer-path", r"double_stream_modulation_img\.lin(ear)?\.weight")
 WAN_VAE = Kind("a Wan or Qwen-Image VAE", "--vae-path", r"decoder\.(norm_out|head\.0)\.gamma", *_LATENT_CHANNELS)
 IMAGE_VAE = Kind("a FLUX or Z-Image VAE", "--vae-path", r"decoder\.(conv_)?norm_out\.weight", *_LATENT_CHANNELS)
+TINY_VAE = Kind(
+    "a tiny autoencoder",
+    "FLUX's or Z-Image's --vae-path, as a folder with its config.json",
+    r"decoder\.layers\.2\.conv\.0\.weight",
+)
 # UMT5 has a position bias in every layer, and T5 only in the first.
 UMT5 = Kind("a UMT5 encoder", "Wan's --text-encoder-path", _t5_bias(1), _T5_WIDTH)
 T5 = Kind("a T5 encoder", "FLUX.1's --text-encoder-2-path", _t5_bias(0), _T5_WIDTH)
@@ -86,7 +91,8 @@ MISTRAL = Kind(
 )
 LORA = Kind("a LoRA", "--lora-path", r".*[._](lora_A|lora_down|lokr_w1|hada_w1_a)(\..*)?")
 TRANSFORMERS = WAN, QWEN_IMAGE, Z_IMAGE, FLUX_1, FLUX_2
-_KINDS = *TRANSFORMERS, WAN_VAE, IMAGE_VAE, UMT5, T5, CLIP_TEXT, CLIP_VISION, GEMMA, QWEN_3, QWEN_2, MISTRAL, LORA
+_VAES = WAN_VAE, IMAGE_VAE, TINY_VAE
+_KINDS = *TRANSFORMERS, *_VAES, UMT5, T5, CLIP_TEXT, CLIP_VISION, GEMMA, QWEN_3, QWEN_2, MISTRAL, LORA
 
 
 class Network(NamedTuple):

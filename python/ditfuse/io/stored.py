@@ -18,6 +18,7 @@ from ..errors import RunError
 from ..ops._dequantize import PACKINGS
 from ..ops._int8 import rotate
 from . import gguf_files
+from .cut import Cut
 
 PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -45,6 +46,8 @@ class Stored:
     first_row: int = 0  # in that whole tensor
     fault: str = ""  # why its scales or its description cannot be used
     interleaved_heads: int = 0  # The file alternates rows from the two halves of each of so many heads.
+    kept: Cut | None = None  # If it is only some of the file's columns, their bytes in each row.
+    pitch: int = 0  # And then, the bytes of a whole row.
 
     @property
     def quantized(self) -> bool:
@@ -54,11 +57,26 @@ class Stored:
     def readable(self) -> bool:
         return not self.fault and (self.kind in PLAIN or self.quantized)
 
+    @property
+    def block(self) -> int:
+        """How many neighbouring values can only be dequantised together."""
+        if self.kind.startswith(gguf_files.PREFIX):
+            return gguf_files.block_values(self.kind)
+        return 16 if self.kind == NVFP4 else max(self.group, 1)
+
+    def columns(self, cut: Cut) -> "Stored":
+        """Of a matrix. A run's values must have bytes of their own."""
+        rows, width = self.shape
+        pitch = self.nbytes // rows
+        kept = cut.scaled(pitch, width)
+        return dataclasses.replace(self, shape=(rows, cut.size), nbytes=rows * kept.size, kept=kept, pitch=pitch)
+
     def rows(self, start: int, count: int) -> "Stored":
         first, end = (row * self.nbytes // self.shape[0] for row in (start, start + count))
         scale = self.scale if self.scale is None or len(self.scale) == 1 else self.scale[start : start + count]
         shape = count, *self.shape[1:]
-        part = dataclasses.replace(self, shape=shape, offset=self.offset + first, nbytes=end - first, scale=scale)
+        offset = self.offset + (start * self.pitch if self.kept else first)
+        part = dataclasses.replace(self, shape=shape, offset=offset, nbytes=end - first, scale=scale)
         return dataclasses.replace(part, first_row=self.first_row + start)
 
     def check_unchanged(self) -> None:
@@ -74,7 +92,9 @@ class Stored:
 
     def read_bytes(self, target: Tensor, skip: int = 0) -> Tensor:
         """Fill `target`, flat uint8 on the CPU. Reading, unlike mapping, leaves no page of the file in this process."""
-        if self.unpickled is not None:
+        if self.kept:
+            self._read_columns(self.kept, target, skip)
+        elif self.unpickled is not None:
             self.check_unchanged()  # A pickle is mapped, and touching a page past its new end would kill us.
             target.copy_(self.unpickled[self.offset + skip :][: len(target)])
         else:
@@ -86,6 +106,18 @@ class Stored:
                 raise self._unreadable(error) from None
         self.check_unchanged()
         return target
+
+    def _read_columns(self, kept: Cut, target: Tensor, skip: int) -> None:
+        """Whole rows pass through a small buffer, since a read for each row would defeat the system's read-ahead."""
+        whole = dataclasses.replace(self, kept=None)
+        step = max(_CHUNK_BYTES // self.pitch, 1)
+        end = -(-(skip + len(target)) // kept.size)
+        for row in range(skip // kept.size, end, step):
+            rows = torch.empty(min(step, end - row), self.pitch, dtype=torch.uint8, device="cpu")
+            whole.read_bytes(rows.view(-1), row * self.pitch)
+            at = row * kept.size - skip
+            ours = kept.take(rows).flatten()[max(-at, 0) : len(target) - at]
+            target[max(at, 0) :][: len(ours)] = ours
 
     @property
     def packed_bytes(self) -> int:
@@ -104,6 +136,7 @@ class Stored:
         # A tile has 128 rows of 4 scales, and in it rows that are 32 apart lie side by side.
         tiles = self.block_scales.as_bytes().read().view(rows // 128, columns // 4, 32, 4, 4)
         scales = tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns)[self.first_row :][: self.shape[0]]
+        scales = self.kept.scaled(1, 8).take(scales) if self.kept else scales
         pairs = self.as_bytes().read().view(self.shape[0], -1)
         return target.copy_(torch.cat((pairs, scales[:, : self.shape[1] // 16]), 1).view(-1))
 

@@ -1,8 +1,9 @@
 """Text files that people write: prompt lists, shot lists and configs."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ MAX_BYTES = 16 * 2**20
 # Once YAML's aliases are followed.
 MAX_CHARACTERS = 4 * MAX_BYTES
 MAX_VALUES = 1_000_000
+MAX_DEPTH = 8
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -57,11 +59,17 @@ def read_mapping(path: Path, **hooks: Any) -> dict[str, Any]:
     return content
 
 
-def read_options(path: Path) -> dict[str, Any]:
-    """Options from JSON, or from YAML if the name says so. Values stay as written, for the flags' parsers to read."""
+def read_options(path: Path, may_nest: Callable[[str], bool] = lambda key: False) -> dict[str, Any]:
+    """Options from JSON, or from YAML if the name says so. Values stay as written, for the flags' parsers to read.
+
+    Keys that `may_nest` may have a mapping. No parser knows what is in one, so it keeps its numbers and truth values.
+    """
     if path.suffix.lower() not in YAML_SUFFIXES:
         # Only JSON takes 1e3 for a whole number.
-        return read_mapping(path, parse_int=str, parse_float=lambda text: text if "." in text else float(text))
+        written = read_mapping(path, parse_int=str, parse_float=lambda text: text if "." in text else float(text))
+        nested = [key for key in written if may_nest(key) and isinstance(written[key], dict)]
+        typed = read_mapping(path) if nested else {}
+        return written | {key: typed[key] for key in nested}
     import yaml
 
     text = read_text(path)
@@ -87,10 +95,27 @@ def read_options(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} expands past the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
         return None if node.tag.endswith(":null") else node.value
 
-    def value(node: Any) -> Any:
+    def inside_mapping(node: Any, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        is_within_limits = depth < MAX_DEPTH and values < MAX_VALUES
+        if isinstance(node, yaml.MappingNode) and is_within_limits:
+            return _unique(((str(scalar(key)), inside_mapping(item, depth + 1)) for key, item in node.value), path)
+        if isinstance(node, yaml.SequenceNode) and is_within_limits:
+            return [inside_mapping(item, depth + 1) for item in node.value]
+        written = scalar(node)
+        if written is not None and not node.style:  # It has no quotes.
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.loads(written.lower() if node.tag.endswith(":bool") else written)
+        return written
+
+    def value(key: str, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode) and may_nest(key):
+            return inside_mapping(node, 0)
         return list(map(scalar, node.value)) if isinstance(node, yaml.SequenceNode) else scalar(node)
 
-    return _unique(((str(scalar(key)), value(node)) for key, node in root.value), path)
+    named = ((str(scalar(key)), node) for key, node in root.value)
+    return _unique(((key, value(key, node)) for key, node in named), path)
 
 
 def _syntax_error(path: Path, kind: str, problem: str, text: str, position: int | None = None) -> InputError:

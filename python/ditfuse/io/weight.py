@@ -1,11 +1,14 @@
 """One tensor of a module: where its values lie in the files, and what adapters change in it."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError
+from .cut import Cut, overlap
 from .deltas import Delta, temporary_bytes, with_gains
 from .stored import Stored, read_together
 
@@ -19,6 +22,45 @@ class Weight:
     pieces: list[Stored]  # joined along the first axis
     dtype: torch.dtype = torch.float32
     deltas: list[Delta] = field(default_factory=list)
+    part_of: tuple["Weight", Cut] | None = None  # where this is only a part of the checkpoint's tensor
+
+    def part(self, cut: Cut) -> "Weight":
+        """Those rows or columns, held in the same way as the whole."""
+        shape = *self.shape[: cut.axis], cut.size, *self.shape[cut.axis + 1 :]
+        return type(self)(self.names, shape, self._pieces_of(cut), self.dtype, part_of=(self, cut))
+
+    def _pieces_of(self, cut: Cut) -> list[Stored]:
+        found = []
+        for run in cut.runs if cut.axis == 0 else [range(self.shape[0])]:
+            for first, piece in self._placed_pieces():
+                if rows := overlap(run, range(first, first + piece.shape[0])):
+                    if math.prod(self.shape[1:]) % piece.block:
+                        raise InputError(
+                            f"{self.names[0]} in {piece.file} cannot be split by --tp-size, "
+                            f"since its {piece.kind} blocks run on across rows"
+                        )
+                    found.append(piece.rows(rows.start - first, len(rows)))
+        return found if cut.axis == 0 else [piece.columns(cut) for piece in found]
+
+    def _placed_pieces(self) -> Iterator[tuple[int, Stored]]:
+        """Each with its first row, and without the axes of size 1 that a file may add."""
+        first = 0
+        for piece in self.pieces:
+            rows = math.prod(piece.shape) // math.prod(self.shape[1:])
+            yield first, replace(piece, shape=(rows, *self.shape[1:]))
+            first += rows
+
+    def _checkpoint_rows(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+        for first, piece in self._placed_pieces():
+            for rows in piece.slices():
+                yield first + rows.first_row - piece.first_row, rows.read().to(device, torch.float32)
+
+    def own_deltas(self, deltas: list[Delta], device: torch.device) -> list[Delta]:
+        """From those of the checkpoint's whole tensor. Only a DoRA makes a part read the whole, and only here."""
+        if self.part_of is None:
+            return deltas
+        whole, cut = self.part_of
+        return [delta.for_cut(cut) for delta in with_gains(deltas, whole._checkpoint_rows(device), device)]
 
     @property
     def nbytes(self) -> int:

@@ -35,6 +35,8 @@ class TokenSequence:
         self.grid = grid
         # It gets the whole sequence, in `order`, and some of its heads.
         self.attend: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = dense_attention
+        # From the largest values of the heads and tokens that we hold to those of all.
+        self.all_reduce_max: Callable[[Tensor], Tensor] = lambda values: values
 
     def order(self) -> Tensor:
         """The place in the sequence of each token that `attend` gets."""
@@ -63,9 +65,6 @@ class TokenSequence:
     def to_tokens(self, x: Tensor, like: Tensor) -> Tensor:
         """The all-to-all back, to the shape of `like`."""
         return x
-
-    def all_reduce_max(self, values: Tensor) -> Tensor:
-        return values
 
 
 class Context:

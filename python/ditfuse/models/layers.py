@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..nn import RotaryEmbedding
+from .splits import Columns, inputs, outputs
 
 Rope = tuple[Tensor, Tensor]  # cos and sin, each [tokens, channels / 2]
 Activation = Callable[[Tensor], Tensor]
@@ -47,11 +48,13 @@ def swiglu_(x: Tensor) -> Tensor:
 
 
 class Mlp(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int, activation: Activation = gelu_, bias: bool = True):
+    def __init__(self, width: int, hidden: int, out_width: int, activation: Activation = gelu_, bias: bool = True):
         super().__init__()
         self.activation = activation
-        self.up = Linear(inputs, 2 * hidden if activation is swiglu_ else hidden, bias)
-        self.down = Linear(hidden, outputs, bias)
+        halves = 2 if activation is swiglu_ else 1
+        self.up = Linear(width, halves * hidden, bias)
+        self.down = Linear(hidden, out_width, bias)
+        self.splits = {"up": outputs(*[Columns(hidden)] * halves), "down": inputs(Columns(hidden))}
 
     def forward(self, x: Operand) -> Tensor:
         if self.activation not in (gelu_, swiglu_):
@@ -61,6 +64,24 @@ class Mlp(nn.Module):
             hidden = self.up(x)
             return self.down(activate(hidden, out=self.down.input_buffer(hidden[..., : self.down.in_features])))
         return self.down(self.up(x, gelu=self.activation is gelu_, swiglu=self.activation is swiglu_))
+
+
+class NormAcrossHeads(nn.Module):
+    """RMSNorm of all of a token's heads together, in place. Its weights are the caller's."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.width = width
+        self.eps = eps
+
+    def forward(self, x: Tensor, weight: Tensor) -> None:
+        """x is [B, S, C]."""
+        ops.norm_modulate(x, weight=weight, eps=self.eps, rms=True, out=x)
+
+    def with_rope(self, q: Tensor, k: Tensor, weights: tuple[Tensor, Tensor], rope: Rope | None, k_out: Tensor) -> None:
+        """q and k are [B, S, H, D]."""
+        cos, sin = rope or (None, None)
+        ops.qk_norm_rope(q, k, *weights, cos, sin, eps=self.eps, out=(q, k_out))
 
 
 def ones(*shape: int) -> nn.Parameter:

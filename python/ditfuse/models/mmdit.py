@@ -1,9 +1,11 @@
 """The MMDiT of Qwen-Image and FLUX: text and image have their own weights, and attend as one sequence.
 
-That sequence is one buffer from start to end, text first, and so are its q, k and v. Nothing is ever concatenated.
+That sequence is one buffer from start to end, and so are its q, k and v: the text, the image, and any images that it
+refers to. Nothing is ever concatenated.
 """
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from .. import ops
 from .context import Context, DiT, Grid, TokenSequence
 from .layers import Activation, Linear, Mlp, Rope, gelu_, ones, rope_table, silu_, swiglu_, timestep_features
+from .splits import Columns, Heads, Splits, inputs, outputs, whole_outputs
 
 TEXT_LEN = 512
 # Small, and every token depends on them.
@@ -45,6 +48,7 @@ class MMDiTCond(NamedTuple):
     text: Tensor  # [B, L, C], in the model's dtype
     pooled: Tensor | None = None  # [B, C]
     guidance: Tensor | None = None  # [B], for a model that was distilled with it
+    references: Sequence[Tensor] = ()  # the latents of the images that an edit refers to, each of its own size
 
 
 class MMDiTLayout(NamedTuple):
@@ -52,6 +56,8 @@ class MMDiTLayout(NamedTuple):
     rope: Rope
     text: slice  # of the tokens that this process holds
     image: slice
+    references: slice
+    clean_time: Tensor | None = None  # the embedding of timestep 0, where the references are modulated by that
 
 
 class StreamWeights(nn.Module):
@@ -65,10 +71,17 @@ class StreamWeights(nn.Module):
         self.q_weight = ones(config.head_dim)
         self.k_weight = ones(config.head_dim)
         self.mlp = Mlp(config.width, config.hidden, config.width, config.activation, config.bias)
+        heads = Heads(config.heads, config.head_dim)
+        self.splits = {"qkv": outputs(heads, heads, heads), "out": inputs(heads), **_modulation_splits(self.modulation)}
 
 
 def _modulation(config: BlockConfig, rows: int) -> Linear | None:
     return Linear(config.width, rows * config.width, config.bias) if config.own_modulation else None
+
+
+def _modulation_splits(layer: Linear | None) -> Splits:
+    """It is a third of a double block's weights."""
+    return {} if layer is None else {"modulation": whole_outputs(layer.out_features)}
 
 
 def _modulate(layer: Linear | None, time: Tensor, ctx: Context) -> Tensor:
@@ -87,19 +100,16 @@ class DoubleBlock(nn.Module):
         """x is [B, S, C] and is overwritten. `times` are for the text, the image and the single blocks."""
         eps = self.config.eps
         cos, sin = layout.rope
-        streams = [
-            (self.text, layout.text, _modulate(self.text.modulation, times[0], ctx)),
-            (self.image, layout.image, _modulate(self.image.modulation, times[1], ctx)),
-        ]
+        streams = self._streams(times, layout, ctx)
 
-        qkv = ops.empty((*x.shape[:2], 3 * x.shape[2]), x.dtype, x.device)
+        qkv = ops.empty((*x.shape[:2], self.image.qkv.out_features), x.dtype, x.device)
         for weights, rows, modulation in streams:
             shift, scale, *_ = modulation.chunk(6, -1)
             y = ops.norm_modulate(x[:, rows], scale, shift, eps=eps, out=weights.qkv.input_buffer(x[:, rows]))
-            q, k, _ = weights.qkv(y, out=qkv[:, rows]).unflatten(-1, (3, self.config.heads, -1)).unbind(2)
+            q, k, _ = weights.qkv(y, out=qkv[:, rows]).unflatten(-1, (3, -1, self.config.head_dim)).unbind(2)
             ops.qk_norm_rope(q, k, weights.q_weight, weights.k_weight, cos[rows], sin[rows], eps=eps, out=(q, k))
         del y
-        q, k, v = qkv.unflatten(-1, (3, self.config.heads, -1)).unbind(2)
+        q, k, v = qkv.unflatten(-1, (3, -1, self.config.head_dim)).unbind(2)
         attn_out = layout.sequence.attention(q, k, v).flatten(2)
         del qkv, q, k, v, _
 
@@ -110,6 +120,17 @@ class DoubleBlock(nn.Module):
             z = weights.mlp.up.input_buffer(y, spare=y)
             ops.residual_norm_modulate(residual, y, gate, scale, shift, eps=eps, out=(z, residual))
             ops.gated_residual(residual, weights.mlp(z), mlp_gate, out=residual)
+
+    def _streams(
+        self, times: Sequence[Tensor], layout: MMDiTLayout, ctx: Context
+    ) -> list[tuple[StreamWeights, slice, Tensor]]:
+        """Each run of rows that shares its weights and its modulation."""
+        text = self.text, layout.text, _modulate(self.text.modulation, times[0], ctx)
+        noisy = _modulate(self.image.modulation, times[1], ctx)
+        if layout.clean_time is None or self.image.modulation is None:
+            return [text, (self.image, slice(layout.image.start, None), noisy)]
+        clean = ctx.once(self.image, self.image.modulation, layout.clean_time)
+        return [text, (self.image, layout.image, noisy), (self.image, layout.references, clean)]
 
 
 class SingleBlock(nn.Module):
@@ -123,17 +144,25 @@ class SingleBlock(nn.Module):
         self.q_weight = ones(config.head_dim)
         self.k_weight = ones(config.head_dim)
         self.out_down = Linear(config.width + config.hidden, config.width, config.bias)
+        heads = Heads(config.heads, config.head_dim)
+        columns = Columns(config.hidden)
+        self.splits = {
+            "qkv_up": outputs(heads, heads, heads, *[columns] * (config.up_width // config.hidden)),
+            "out_down": inputs(heads, columns),
+            **_modulation_splits(self.modulation),
+        }
 
     def forward(self, x: Tensor, times: Sequence[Tensor], layout: MMDiTLayout, ctx: Context) -> None:
         config = self.config
+        width, hidden = (part.width for part in self.splits["out_down"].parts)
         shift, scale, gate = _modulate(self.modulation, times[2], ctx).chunk(3, -1)
         qkv_up = self.qkv_up(ops.norm_modulate(x, scale, shift, eps=config.eps, out=self.qkv_up.input_buffer(x)))
-        q, k, v = qkv_up[..., : 3 * config.width].unflatten(-1, (3, config.heads, -1)).unbind(2)
+        q, k, v = qkv_up[..., : 3 * width].unflatten(-1, (3, -1, config.head_dim)).unbind(2)
         ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *layout.rope, eps=config.eps, out=(q, k))
         # In v's place, the result lies next to the MLP's half, as the last product wants it.
         v.copy_(layout.sequence.attention(q, k, v, spare=q))
-        config.activation(qkv_up[..., 3 * config.width :])
-        y = self.out_down(qkv_up[..., 2 * config.width : 3 * config.width + config.hidden])
+        config.activation(qkv_up[..., 3 * width :])
+        y = self.out_down(qkv_up[..., 2 * width : 3 * width + hidden])
         ops.gated_residual(x, y, gate, out=x)
 
 
@@ -141,6 +170,7 @@ class MMDiT(DiT):
     patch = 2  # A token is this many latents along each side.
     axes_dim: Sequence[int]
     theta: float = 10000
+    zero_cond_t = False  # The references are modulated as at timestep 0.
 
     def __init__(
         self, block: BlockConfig, depths: tuple[int, int], channels: int, text_dim: int, time_features: int = 256
@@ -159,20 +189,18 @@ class MMDiT(DiT):
         self.proj_out = Linear(width, channels, block.bias)
 
     @torch.no_grad()
-    def forward(self, latents: Tensor | Sequence[Tensor], timestep: Tensor, cond: MMDiTCond, ctx: Context) -> Tensor:
-        """Latents are [B, C, H, W]. Of a list, the first is denoised, and the others are images that it refers to."""
-        images = [latents] if isinstance(latents, Tensor) else latents
-        patches = [nn.functional.pixel_unshuffle(image, self.patch) for image in images]
-        layout = ctx.once("layout", self.layout, cond.text.shape[1], patches, ctx)
+    def forward(self, latents: Tensor, timestep: Tensor, cond: MMDiTCond, ctx: Context) -> Tensor:
+        """Latents are [B, C, H, W]."""
+        layout = ctx.once("layout", self.layout, latents, cond, ctx)
         sequence = layout.sequence
         text = ctx.once("text", self.embed_text, sequence.shard(cond.text))
-        tokens = torch.cat([image.flatten(2).mT for image in patches], 1)
         x = text.new_empty(len(text), len(layout.rope[0]), self.width)
         x[:, layout.text] = text
-        x[:, layout.image] = self.image_embedding(sequence.shard(tokens))
+        x[:, layout.image] = self.embed_images([latents], sequence)
+        if cond.references:
+            x[:, layout.references] = ctx.once("references", lambda: self.embed_images(cond.references, sequence).to(x))
 
-        features = timestep_features(ctx.timesteps(timestep), self.time_embedding.up.in_features)
-        time = silu_(self.time_embedding(features) + ctx.once("vector", self.embed_vector, cond)).to(x.dtype)
+        time = self.embed_time(ctx.timesteps(timestep), cond, ctx)
         times = self.block_times(time, ctx)
         for block in ctx.run_blocks([*self.double_blocks, *self.single_blocks], x[:, layout.image]):
             block(x, times, layout, ctx)
@@ -180,16 +208,33 @@ class MMDiT(DiT):
         x = x[:, layout.image]
         scale, shift = ctx.per_step(self.head_modulation, time).chunk(2, -1)
         x = self.proj_out(ops.norm_modulate(x, scale, shift, eps=self.block_config.eps, out=x))
-        x = sequence.gather(x, sequence.lengths[1])[:, : patches[0].shape[2:].numel()]
-        return nn.functional.pixel_shuffle(x.mT.reshape(patches[0].shape), self.patch).float()
+        patches = sequence.gather(x, sequence.lengths[1]).mT.unflatten(2, self._grid(latents))
+        return nn.functional.pixel_shuffle(patches.contiguous(), self.patch).float()
 
-    def layout(self, text_len: int, patches: Sequence[Tensor], ctx: Context) -> MMDiTLayout:
-        grids = [image.shape[2:] for image in patches]
-        text, image = self.positions(text_len, grids)
-        sequence = ctx.sequence(len(text), len(image), grid=Grid(1, (1, *grids[0])))
-        text = sequence.shard(text, 0)
-        rope = rope_table(torch.cat((text, sequence.shard(image, 0))), self.axes_dim, patches[0].device, self.theta)
-        return MMDiTLayout(sequence, rope, slice(0, len(text)), slice(len(text), None))
+    def _grid(self, latents: Tensor) -> tuple[int, int]:
+        return latents.shape[2] // self.patch, latents.shape[3] // self.patch
+
+    def layout(self, latents: Tensor, cond: MMDiTCond, ctx: Context) -> MMDiTLayout:
+        grids = [self._grid(image) for image in (latents, *cond.references)]
+        text, images = self.positions(cond.text.shape[1], grids)
+        segments = text, *images.tensor_split([math.prod(grids[0])])
+        sequence = ctx.sequence(*map(len, segments), grid=Grid(1, (1, *grids[0])))
+        ours = [sequence.shard(segment, 0) for segment in segments]
+        rope = rope_table(torch.cat(ours), self.axes_dim, latents.device, self.theta)
+        text_end = len(ours[0])
+        image_end = text_end + len(ours[1])
+        layout = MMDiTLayout(sequence, rope, slice(0, text_end), slice(text_end, image_end), slice(image_end, None))
+        if self.zero_cond_t and cond.references:
+            return layout._replace(clean_time=self.embed_time(latents.new_zeros(1), cond, ctx))
+        return layout
+
+    def embed_images(self, images: Sequence[Tensor], sequence: TokenSequence) -> Tensor:
+        tokens = [nn.functional.pixel_unshuffle(image, self.patch).flatten(2).mT for image in images]
+        return self.image_embedding(sequence.shard(torch.cat(tokens, 1)))
+
+    def embed_time(self, timesteps: Tensor, cond: MMDiTCond, ctx: Context) -> Tensor:
+        features = timestep_features(timesteps, self.time_embedding.up.in_features)
+        return silu_(self.time_embedding(features) + ctx.once("vector", self.embed_vector, cond)).to(cond.text.dtype)
 
     @abc.abstractmethod
     def positions(self, text_len: int, grids: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from .context import Context, TokenSequence
-from .layers import Linear, Rope, grid_positions, ones, rope_table
+from .layers import Linear, NormAcrossHeads, Rope, grid_positions, ones, rope_table
 from .loading import LoadSpec, read_config, same_names
+from .splits import Heads, inputs, outputs
 from .wan import WanCond, WanDiT, WanLayout
 
 EPS = 1e-6
@@ -45,21 +46,29 @@ class Conditioner(nn.Module):
 
     def __init__(self, width: int, other_width: int, head_dim: int) -> None:
         super().__init__()
-        self.heads = width // head_dim
+        self.head_dim = head_dim
         self.y_norm = nn.LayerNorm(other_width)
         self.q = Linear(width, width)
         self.kv = Linear(other_width, 2 * width)
         self.out = Linear(width, width)
         self.q_weight = ones(width)
         self.k_weight = ones(width)
+        self.norm = NormAcrossHeads(width, EPS)
+        heads = Heads(width // head_dim, head_dim)
+        self.splits = {
+            "q": outputs(heads),
+            "kv": outputs(heads, heads),
+            "q_weight": outputs(heads),
+            "k_weight": outputs(heads),
+            "out": inputs(heads),
+        }
 
     def forward(self, x: Tensor, other: Tensor, clock: Rope, other_clock: Rope, others: TokenSequence) -> Tensor:
         other = ops.norm_modulate(other, weight=self.y_norm.weight, bias=self.y_norm.bias, eps=EPS)
-        q = self.q(x).unflatten(-1, (self.heads, -1))
-        k, v = self.kv(other).unflatten(-1, (2, self.heads, -1)).unbind(2)
+        q = self.q(x).unflatten(-1, (-1, self.head_dim))
+        k, v = self.kv(other).unflatten(-1, (2, -1, self.head_dim)).unbind(2)
         for heads, weight, rope in ((q, self.q_weight, clock), (k, self.k_weight, other_clock)):
-            flat = heads.flatten(2)
-            ops.norm_modulate(flat, weight=weight, eps=EPS, rms=True, out=flat)
+            self.norm(heads.flatten(2), weight)
             ops.rope(heads, *rope, interleaved=False, out=heads)
         return self.out(others.cross_attention(q, k, v).flatten(2))
 

@@ -13,6 +13,9 @@ from .layers import grid_positions, ones
 from .loading import LoadSpec, Shapes, key_maps, read_config
 from .mmdit import DIFFUSERS_NAMES, FP32_NAMES, BlockConfig, MMDiT
 
+# ComfyUI's files have no config, so an empty tensor of this name says that zero_cond_t is on.
+ZERO_COND_T_MARK = "__index_timestep_zero__"
+
 
 @dataclass(frozen=True)
 class QwenImageConfig:
@@ -22,10 +25,11 @@ class QwenImageConfig:
     in_channels: int = 64
     joint_attention_dim: int = 3584
     axes_dims_rope: tuple[int, int, int] = (16, 56, 56)
+    zero_cond_t: bool = False
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "QwenImageConfig":
-        off = dict.fromkeys(("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"), False)
+        off = dict.fromkeys(("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope"), False)
         return read_config(QwenImageConfig, values, patch_size=2, **off)
 
 
@@ -42,13 +46,14 @@ _NAMES = DIFFUSERS_NAMES | {
 
 class QwenImageDiT(MMDiT):
     # Its authors publish in diffusers' names.
-    load_spec = LoadSpec(key_maps({ours: [word] for ours, word in _NAMES.items()}), fp32=FP32_NAMES)
+    load_spec = LoadSpec(key_maps({ours: [word] for ours, word in _NAMES.items()}), ZERO_COND_T_MARK, fp32=FP32_NAMES)
 
     def __init__(self, config: QwenImageConfig) -> None:
         block = BlockConfig(config.num_attention_heads, config.attention_head_dim)
         super().__init__(block, (config.num_layers, 0), config.in_channels, config.joint_attention_dim)
         self.config = config
         self.axes_dim = config.axes_dims_rope
+        self.zero_cond_t = config.zero_cond_t
         self.text_weight = ones(config.joint_attention_dim)
 
     def resized(self, stored: Shapes) -> "QwenImageDiT":
@@ -58,6 +63,7 @@ class QwenImageDiT(MMDiT):
             "num_layers": stored.depth("double_blocks"),
             "in_channels": channels,
             "joint_attention_dim": stored.shape("text_weight")[0],
+            "zero_cond_t": self.config.zero_cond_t or stored.has(ZERO_COND_T_MARK),
         }
         return QwenImageDiT(dataclasses.replace(self.config, **sizes))
 

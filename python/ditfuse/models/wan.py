@@ -12,8 +12,20 @@ from torch import Tensor, nn
 from .. import ops
 from .context import Context, DiT, Grid, TokenSequence
 from .kv_cache import CausalBlock
-from .layers import Linear, Mlp, Operand, Rope, grid_positions, ones, rope_table, silu_, timestep_features
+from .layers import (
+    Linear,
+    Mlp,
+    NormAcrossHeads,
+    Operand,
+    Rope,
+    grid_positions,
+    ones,
+    rope_table,
+    silu_,
+    timestep_features,
+)
 from .loading import LoadSpec, Shapes, key_maps, read_config
+from .splits import Heads, inputs, outputs
 
 TEXT_LEN = 512
 CLIP_LEN = 257
@@ -40,6 +52,10 @@ class WanConfig:
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, self.attention_head_dim)
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "WanConfig":
@@ -73,15 +89,21 @@ class WanLayout(NamedTuple):
 class SelfAttention(nn.Module):
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.eps = config.eps
+        heads = config.heads
         self.qkv = Linear(config.width, 3 * config.width)
         self.out = Linear(config.width, config.width)
         self.q_weight = ones(config.width)
         self.k_weight = ones(config.width)
+        self.norm = NormAcrossHeads(config.width, config.eps)
+        self.splits = {
+            "qkv": outputs(heads, heads, heads),
+            "q_weight": outputs(heads),
+            "k_weight": outputs(heads),
+            "out": inputs(heads),
+        }
 
     def norm_rope(self, q: Tensor, k: Tensor, rope: Rope | None, k_out: Tensor) -> None:
-        cos, sin = rope or (None, None)
-        ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin, eps=self.eps, out=(q, k_out))
+        self.norm.with_rope(q, k, (self.q_weight, self.k_weight), rope, k_out)
 
 
 class KeysValues(nn.Module):
@@ -90,12 +112,13 @@ class KeysValues(nn.Module):
         self.config = config
         self.kv = Linear(config.width, 2 * config.width)
         self.k_weight = ones(config.width)
+        self.norm = NormAcrossHeads(config.width, config.eps)
+        self.splits = {"kv": outputs(config.heads, config.heads), "k_weight": outputs(config.heads)}
 
     def forward(self, context: Tensor) -> tuple[Tensor, ...]:
         kv = self.kv(context)
-        k = kv[..., : self.config.width]
-        ops.norm_modulate(k, weight=self.k_weight, eps=self.config.eps, rms=True, out=k)
-        return kv.unflatten(-1, (2, self.config.num_attention_heads, -1)).unbind(2)
+        self.norm(kv[..., : kv.shape[2] // 2], self.k_weight)
+        return kv.unflatten(-1, (2, -1, self.config.attention_head_dim)).unbind(2)
 
 
 class CrossAttention(nn.Module):
@@ -106,11 +129,13 @@ class CrossAttention(nn.Module):
         self.out = Linear(config.width, config.width)
         self.q_weight = ones(config.width)
         self.contexts = nn.ModuleList(KeysValues(config) for _ in range(2 if config.image_dim else 1))
+        self.norm = NormAcrossHeads(config.width, config.eps)
+        self.splits = {"q": outputs(config.heads), "q_weight": outputs(config.heads), "out": inputs(config.heads)}
 
     def forward(self, x: Operand, cond: WanCond, ctx: Context) -> Tensor:
         q = self.q(x)
-        ops.norm_modulate(q, weight=self.q_weight, eps=self.config.eps, rms=True, out=q)
-        q = q.unflatten(-1, (self.config.num_attention_heads, -1))
+        self.norm(q, self.q_weight)
+        q = q.unflatten(-1, (-1, self.config.attention_head_dim))
         k, v = ctx.once(self.contexts[0], self.contexts[0], cond.text)
         y = ops.attention(q, k, v, key_bias=cond.key_bias, out=q if cond.image is None else None, spare=True)
         if cond.image is not None:
@@ -138,7 +163,7 @@ class WanBlock(nn.Module):
         eps = self.config.eps
 
         y = ops.norm_modulate(x, scale, shift, eps=eps, index=index, out=attention.qkv.input_buffer(x))
-        q, k, v = attention.qkv(y).unflatten(-1, (3, self.config.num_attention_heads, -1)).unbind(2)
+        q, k, v = attention.qkv(y).unflatten(-1, (3, -1, self.config.attention_head_dim)).unbind(2)
         del y
         if cond.causal is None:
             attention.norm_rope(q, k, layout.rope, k)

@@ -12,6 +12,7 @@ from .. import ops
 from .context import Context, DiT, Grid, TokenSequence
 from .layers import Linear, Mlp, Rope, grid_positions, ones, rope_table, silu_, swiglu_, timestep_features
 from .loading import LoadSpec, Shapes, key_maps, read_config
+from .splits import Heads, inputs, outputs
 
 TEXT_LEN = 512
 QK_NORM_EPS = 1e-5  # The reference fixes it, whatever norm_eps is.
@@ -50,16 +51,19 @@ class ZImageBlock(nn.Module):
         super().__init__()
         self.config = config
         width = config.dim
+        self.head_dim = width // config.n_heads
         self.modulation = Linear(min(width, TIME_WIDTH), 4 * width) if modulated else None
         self.qkv = Linear(width, 3 * width, False)
         self.out = Linear(width, width, False)
-        self.q_weight = ones(width // config.n_heads)
-        self.k_weight = ones(width // config.n_heads)
+        self.q_weight = ones(self.head_dim)
+        self.k_weight = ones(self.head_dim)
         self.ffn = Mlp(width, int(width / 3 * 8), width, swiglu_, bias=False)
         self.attention_norm1 = nn.RMSNorm(width)
         self.attention_norm2 = nn.RMSNorm(width)
         self.ffn_norm1 = nn.RMSNorm(width)
         self.ffn_norm2 = nn.RMSNorm(width)
+        heads = Heads(config.n_heads, self.head_dim)
+        self.splits = {"qkv": outputs(heads, heads, heads), "out": inputs(heads)}
 
     def forward(self, x: Tensor, time: Tensor | None, layout: Layout, ctx: Context) -> None:
         """x is [B, S, C] and is overwritten."""
@@ -69,12 +73,13 @@ class ZImageBlock(nn.Module):
             scale, gate, ffn_scale, ffn_gate = ctx.per_step(self.modulate, time).unbind(1)
 
         y = ops.norm_modulate(x, scale, weight=self.attention_norm1.weight, **rms, out=self.qkv.input_buffer(x))
-        q, k, v = self.qkv(y).unflatten(-1, (3, self.config.n_heads, -1)).unbind(2)
+        q, k, v = self.qkv(y).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
         del y
         ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, *layout.rope, eps=QK_NORM_EPS, out=(q, k))
         y = layout.sequence.attention(q, k, v).flatten(2)
         del q, k, v
-        ops.norm_modulate(self.out(y), weight=self.attention_norm2.weight, **rms, out=y)
+        y = self.out(y)
+        ops.norm_modulate(y, weight=self.attention_norm2.weight, **rms, out=y)
 
         z = self.ffn.up.input_buffer(y, spare=y)
         ops.residual_norm_modulate(x, y, gate, ffn_scale, weight=self.ffn_norm1.weight, **rms, out=(z, x))

@@ -1,6 +1,7 @@
 """Turns what a user gave into an option's value. Like the options, this must not import torch."""
 
 import itertools
+import json
 import numbers
 import os
 import re
@@ -108,6 +109,7 @@ def number(low: float, high: float, whole: bool = False) -> Parser:
             raise ValueError(f"{accepted} (nearest: {min(max(parsed, low), high)})")
         return parsed
 
+    parse.json_schema = {"minimum": low, "maximum": high}  # type: ignore[attr-defined]
     return parse
 
 
@@ -121,6 +123,7 @@ def choice(*names: str, **synonyms: str) -> Parser:
             raise ValueError(f"one of {', '.join(names)}")
         return name
 
+    parse.json_schema = {"enum": list(names)}  # type: ignore[attr-defined]
     return parse
 
 
@@ -169,6 +172,43 @@ def sigmas(value: Any) -> tuple[float, ...]:
 
 
 sigmas.takes_list = True  # type: ignore[attr-defined]
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    """A mapping, or its JSON."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
+        raise ValueError('a JSON object, such as {"max_sequence_length": 256}')
+    return dict(value)
+
+
+def words(value: Any) -> list[str]:
+    """Text, or a list of texts, that has them between commas or spaces."""
+    return [word for item in several(text)(value) for word in item.replace(",", " ").split()]
+
+
+def assignments(value: Any) -> dict[str, Any]:
+    """A mapping, its JSON, or NAME=VALUE words."""
+    if isinstance(value, (list, tuple)) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{")):
+        pairs = list(keywords(value).items())
+    else:
+        pairs = [word.partition("=")[::2] for word in words(value)]
+    if not pairs or not all(name and isinstance(assigned, str) and assigned for name, assigned in pairs):
+        raise ValueError("one or more of NAME=VALUE")
+    return {name.lower().replace("-", "_"): assigned for name, assigned in pairs}
+
+
+def resolution(value: Any) -> tuple[int, int]:
+    sides = value.lower().split("x") if isinstance(value, str) else value
+    if not isinstance(sides, (list, tuple)) or len(sides) != 2:
+        raise ValueError("WIDTHxHEIGHT, such as 832x480")
+    width, height = map(number(1, 2**16, whole=True), sides)
+    return int(width), int(height)
 
 
 def factor(value: Any) -> float:

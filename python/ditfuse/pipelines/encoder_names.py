@@ -35,6 +35,7 @@ _LANGUAGE_MODEL = {
 }
 LANGUAGE_MODEL = same_names, *key_maps(_LANGUAGE_MODEL)
 BESIDE_THE_TEXT_STACK = r"(^|\.)(lm_head|visual|vision_tower|multi_modal_projector)\.|^output\."
+BESIDE_THE_VISION_TOWER = r"(^|\.)(lm_head|embed_tokens|layers|(language_)?model\.norm)\."
 
 
 def past_layer(kept: int, total: int) -> str:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from ..errors import InputError, first_line
 from ..io.checkpoint import Checkpoint
 from ..models.loading import LoadSpec
+from ..models.vae.base import VAE
 from ..models.vae.image import Flux2VAE, ImageVAE
+from ..models.vae.tiny import Flux2TinyVAE, TinyVAE
 from ..models.vae.wan import WanVAE
 from ..runtime.component import Builder
 from . import encoder_names as names
@@ -30,9 +32,15 @@ def wan_vae(config: dict[str, Any]) -> WanVAE:
     return WanVAE(_built(diffusers.AutoencoderKLWan, config))
 
 
-def image_vae(config: dict[str, Any]) -> ImageVAE:
-    if config.get("_class_name") == "AutoencoderKLFlux2":
-        return Flux2VAE(_built(diffusers.AutoencoderKLFlux2, config))
+def image_vae(config: dict[str, Any]) -> VAE:
+    match config.get("_class_name"):
+        case "AutoencoderKLFlux2":
+            return Flux2VAE(_built(diffusers.AutoencoderKLFlux2, config))
+        case "AutoencoderTiny":
+            return TinyVAE(_built(diffusers.AutoencoderTiny, config))
+        case "Flux2TinyAutoEncoder":
+            inner = {"act_fn": "silu", **config, "latent_channels": config.get("latent_channels", 128) // 4}
+            return Flux2TinyVAE(_built(diffusers.AutoencoderTiny, inner))
     return ImageVAE(_built(diffusers.AutoencoderKL, config))
 
 
@@ -82,6 +90,14 @@ def language_model(last_layer: int | None = None) -> Builder:
     return build
 
 
+def qwen_vision_tower(config: dict[str, Any]) -> nn.Module:
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+
+    model = Qwen2_5_VisionTransformerPretrainedModel(transformers.Qwen2_5_VLConfig.from_dict(config).vision_config)
+    model.load_spec = LoadSpec(unused=names.BESIDE_THE_VISION_TOWER)
+    return model
+
+
 def hidden_states(model: Any, inputs: dict[str, Tensor], layers: Sequence[int] | None = None) -> Tensor:
     """A language model's last, or the numbered ones side by side."""
     padding = int(inputs["attention_mask"][0].argmax())
@@ -97,11 +113,13 @@ def hidden_states(model: Any, inputs: dict[str, Tensor], layers: Sequence[int] |
     return torch.cat([result.hidden_states[layer] for layer in layers], -1) if layers else result.last_hidden_state
 
 
-def load_image_processor(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.whole_folder("image_processor")
-    # The Pillow one needs no torchvision, and is what the model was published with.
-    kind = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
+def load_image_processor(
+    checkpoint: Checkpoint, part: str = "image_processor", name: str = "CLIPImageProcessor"
+) -> Any:
+    folder = checkpoint.whole_folder(part)
+    # The Pillow one needs no torchvision, which does not install beside every torch.
+    kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
     try:
-        return kind.from_dict(checkpoint.config("image_processor", "preprocessor_config.json"))
+        return kind.from_dict(checkpoint.config(part, "preprocessor_config.json"))
     except (TypeError, ValueError) as error:
         raise InputError(f"the image processor in {folder} cannot be read: {first_line(error)}") from None

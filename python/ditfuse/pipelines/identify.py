@@ -11,6 +11,7 @@ from ..io import networks
 from ..io.checkpoint import Checkpoint
 from ..io.networks import Kind, Network
 from ..io.tensors import PICKLES, read_headers, read_metadata
+from ..models.qwen_image import ZERO_COND_T_MARK
 from ..options import EngineOptions
 
 # A pipeline's networks besides its transformer, by their folders.
@@ -80,12 +81,15 @@ def _releases(dit: Network, file: Path, engine: EngineOptions) -> list[Release]:
         return _wan_releases(dit, bool(engine.transformer_2_path), is_longlive_file(file))
     if dit.kind is networks.QWEN_IMAGE:
         first = Release("Qwen-Image", "Qwen/Qwen-Image", _QWEN_IMAGE)
-        return [first, Release("Qwen-Image-2512", "Qwen/Qwen-Image-2512", _QWEN_IMAGE, is_assumed=False)]
+        names = [f"Qwen-Image-{suffix}" for suffix in ("2512", "Edit", "Edit-2509", "Edit-2511")]
+        later = [Release(name, f"Qwen/{name}", _QWEN_IMAGE, is_assumed=False) for name in names]
+        return [later[-1]._replace(is_assumed=True)] if ZERO_COND_T_MARK in dit.shapes else [first, *later]
     if dit.kind is networks.Z_IMAGE:
         return [Release(name, f"Tongyi-MAI/{name}", _WITH_QWEN_3) for name in ("Z-Image", "Z-Image-Turbo")]
     embeds_guidance = dit.count(r"(guidance_in|\w+\.guidance_embedder)\..*")
     if dit.kind is networks.FLUX_1:
-        return [_flux("FLUX.1-dev" if embeds_guidance else "FLUX.1-schnell", _FLUX_1)]
+        kontext = _flux("FLUX.1-Kontext-dev", _FLUX_1)._replace(is_assumed=False)
+        return [_flux("FLUX.1-dev", _FLUX_1), kontext] if embeds_guidance else [_flux("FLUX.1-schnell", _FLUX_1)]
     if embeds_guidance:
         return [_flux("FLUX.2-dev", _FLUX_2)]
     is_large = dit.count(r"(img_in|x_embedder)\.weight") >= 4096 * 128  # its width, by a token's channels
@@ -105,6 +109,10 @@ def _chosen(releases: list[Release], model_id: str | None, label: str) -> Releas
         known = " or ".join(release.model_id for release in releases)
         raise InputError(f"model_id (--model-id) is {model_id!r}, but {label} has the tensors of {known}")
     likely = [release for release in releases if release.is_assumed]
+    # An editor has its base's tensors, and run as that it would take an image and quietly do something else with it.
+    hints = re.findall("edit|kontext", re.sub("credit|edition", "", Path(label).name.lower()))
+    editors = [release for release in releases if any(word in release.model_id.lower() for word in hints)]
+    likely += [release for release in editors if release not in likely]
     if len(likely) > 1:
         choices = " or ".join(release.model_id for release in likely)
         has_experts = any("transformer_2" in release.parts for release in likely)

@@ -1,4 +1,4 @@
-"""What the text-to-image families share."""
+"""What the picture families share."""
 
 import dataclasses
 from collections.abc import Collection
@@ -8,23 +8,23 @@ import numpy as np
 
 from ..errors import InputError, note
 from ..options import SamplingOptions, label
-from ..runtime.family import Family
 from ..runtime.request import Request
 from ..runtime.schedulers import even_sigmas, make_scheduler, shift_for_size
+from .editing import EditingFamily
 
 
 def image_defaults(steps: int, guidance: float, negative: str = "", **more: Any) -> SamplingOptions:
     return SamplingOptions(negative, 1024, 1024, 1, 24, steps, guidance, **more)
 
 
-class ImageFamily(Family):
+class ImageFamily(EditingFamily):
     fp16_works = False
 
     def set_sizes(self, patch: int, token_channels: int) -> None:
         """The DiT takes `patch` x `patch` latents as a token of so many channels."""
         vae = self.vae.model
         self.require_fit(latent=(token_channels, patch**2 * vae.channels))
-        self._token_side = side = patch * vae.stride
+        self.token_side = side = patch * vae.stride
         self.size_rules = {"height": (side, side), "width": (side, side), "num_frames": (1, 0)}
 
     def latent_shapes(self, options: SamplingOptions) -> dict[str, tuple[int, ...]]:
@@ -32,7 +32,7 @@ class ImageFamily(Family):
         return {"visual": (1, vae.channels, options.height // vae.stride, options.width // vae.stride)}
 
     def token_count(self, options: SamplingOptions) -> int:
-        return options.height * options.width // self._token_side**2
+        return options.height * options.width // self.token_side**2
 
     def shift(self, options: SamplingOptions) -> float:
         return shift_for_size(self.scheduler_config, self.token_count(options))

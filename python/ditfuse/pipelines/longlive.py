@@ -82,6 +82,12 @@ class LongLive(WanLineage):
         prompts = request.prompts or list(itertools.islice(shots.script(options), 1))
         return request._replace(prompts=prompts, options=options)
 
+    def adjusted_frames(self, frames: int) -> int:
+        """Whole blocks."""
+        block = self.defaults.num_frame_per_block
+        latent_frames = 1 + frames // self.vae.model.time_stride
+        return self.vae.model.frame_count(max(latent_frames // block, 1) * block)
+
     def _block_starts(self, options: SamplingOptions) -> range:
         """The first latent frame of each whole block. The last is made whole, and then cut to length."""
         return range(_lone_first_frame(options), self.latent_shapes(options)["visual"][2], options.num_frame_per_block)

@@ -22,15 +22,18 @@ from ..runtime.family import Encode, Sampler, Stage
 from ..runtime.request import Request
 from ..runtime.weights import WeightStore
 from . import encoders, z_image
+from .editing import IMAGE_OPTIONS
 from .image import ImageFamily, image_defaults
 from .ming_encoders import TOKENS_A_PASS, Encoders
 from .ming_text import MingTokens, PromptTokenizer, glyph_text
 
 DEFAULTS = {"Ming-flash-omni-2.0": image_defaults(30, 2.0)}
+_CONDITION_FILES = "condition_path", "save_condition_path"
 
 
 class Ming(ImageFamily):
-    own_options = ("condition_path", "save_condition_path")
+    own_options = (*IMAGE_OPTIONS, *_CONDITION_FILES)
+    usual_masked_strength = 1.0
     own_engine_options = ("tokenizer_path",)
     quantizes_text_encoder = False
     remembered_prompts = 32  # A condition has at most 5 MiB, and making it again reads the thinker's 192 GiB.
@@ -64,6 +67,7 @@ class Ming(ImageFamily):
 
     def resolve(self, request: Request, given: Collection[str]) -> Request:
         """With a condition_path, no prompts means all of that file's."""
+        request = super().resolve(request, given)
         options = request.options
         if options.negative_prompt:
             raise InputError(
@@ -72,7 +76,7 @@ class Ming(ImageFamily):
             )
         if options.condition_path and options.save_condition_path:
             raise InputError("--condition-path encodes nothing, so --save-condition-path has nothing to save; give one")
-        given_paths = {name: getattr(options, name) for name in self.own_options if getattr(options, name)}
+        given_paths = {name: getattr(options, name) for name in _CONDITION_FILES if getattr(options, name)}
         paths: dict[str, Any] = {name: os.path.abspath(os.path.expanduser(path)) for name, path in given_paths.items()}
         options = dataclasses.replace(options, **paths)
         if options.save_condition_path:
@@ -84,9 +88,7 @@ class Ming(ImageFamily):
         prompts = request.prompts or (supplied.prompts if supplied else [])
         for prompt in prompts:
             supplied.read(prompt) if supplied else self.tokenizer.ids(prompt)
-        paths = {name: getattr(options, name) for name in ("condition_path", "save_condition_path")}
-        resolved: dict[str, Any] = {name: os.path.abspath(path) for name, path in paths.items() if path}
-        return request._replace(prompts=prompts, options=dataclasses.replace(options, **resolved))
+        return request._replace(prompts=prompts, options=options)
 
     def _supplied(self, path: str) -> condition_files.ConditionFile:
         return condition_files.ConditionFile(Path(path), self.dit.model.config.cap_feat_dim)
@@ -133,7 +135,7 @@ class Ming(ImageFamily):
         """The step that starts at 0 has no length, so it needs no prediction."""
         return super().stage(timestep, options) if timestep else Stage(())
 
-    def conds(self, sampler: Sampler) -> list[Tensor]:
+    def conds(self, sampler: Sampler, references: Sequence[Tensor] = ()) -> list[Tensor]:
         caption = (1000 * torch.nn.functional.normalize(sampler.text(sampler.prompt)[None], dim=-1)).to(self.dit.dtype)
         return [caption, torch.zeros_like(caption)]
 

@@ -100,6 +100,10 @@ class Mova(WanLineage):
         self.choose_model(DEFAULTS, "MOVA-360p" if checkpoint.source == "OpenMOSS-Team/MOVA-360p" else "MOVA-720p")
         self.set_boundary(checkpoint.index.get("boundary_ratio", 0.9))
 
+    def adjusted_frames(self, frames: int) -> int:
+        """For this model it rounds up."""
+        return frames + (1 - frames) % self.vae.model.time_stride
+
     def is_guided(self, options: SamplingOptions) -> bool:
         return options.guidance_scale != 1
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ftfy
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -112,11 +111,10 @@ class WanLineage(Family):
     def image_frames(self, options: SamplingOptions) -> int:
         return options.num_frames if self.needs_image else 1
 
-    def encode_images(
-        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
-    ) -> Any:
+    def encode_images(self, weights: WeightStore, request: Request, tiled: bool) -> Any:
         """The latents. Where the DiT takes them as more channels, those that mark the given frames go before them."""
-        first, *last = (self._pixels(image, options) for image in images)
+        options = request.options
+        first, *last = (self._pixels(image, options) for image in request.images)
         (vae,) = weights.use(self.vae)
         latents = vae.encode(first, self.image_frames(options), tiled, *last)[None]
         if not self.needs_image:
@@ -129,8 +127,7 @@ class WanLineage(Family):
 
     def _pixels(self, image: Image.Image, options: SamplingOptions) -> Tensor:
         size = options.width, options.height
-        pixels = torch.from_numpy(np.array(cropped(image, *size).resize(size, self.resampling)))
-        return pixels.to(self.device).permute(2, 0, 1) / 255 * 2 - 1
+        return self.pixels_of(cropped(image, *size).resize(size, self.resampling))
 
     def latent_shapes(self, options: SamplingOptions) -> dict[str, tuple[int, ...]]:
         vae = self.vae.model
@@ -224,7 +221,7 @@ class Wan(WanLineage):
             _check_dmd_steps(options, given)
             changes = {"num_inference_steps": len(steps), "flow_shift": None}
             # Such models have their guidance distilled into them.
-            changes |= {} if "guidance_scale" in given else {"guidance_scale": 1}
+            changes |= {} if "guidance_scale" in given else {"guidance_scale": 1.0}
         follows = "guidance_scale" in given or steps or options.guidance_scale_2 is None
         if len(self.experts) == 2 and "guidance_scale_2" not in given and follows:
             changes["guidance_scale_2"] = changes.get("guidance_scale", options.guidance_scale)
@@ -239,17 +236,15 @@ class Wan(WanLineage):
     def is_guided(self, options: SamplingOptions) -> bool:
         return max(self._scales(options)) > 1
 
-    def encode_images(
-        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def encode_images(self, weights: WeightStore, request: Request, tiled: bool) -> tuple[Tensor, Tensor | None]:
         """The latents, and CLIP's view."""
         seen = None
         if self.image_encoder:
-            views = [cropped(image, options.width, options.height) for image in images]
+            views = [cropped(image, request.options.width, request.options.height) for image in request.images]
             pixels = self._image_processor(images=views, return_tensors="pt").pixel_values.to(self.device)
             states = weights.use(self.image_encoder)[0](pixels, output_hidden_states=True).hidden_states[-2]
             seen = states.flatten(0, 1)[None]
-        return super().encode_images(weights, images, options, tiled), seen
+        return super().encode_images(weights, request, tiled), seen
 
     def scheduler(self, options: SamplingOptions) -> Any:
         return DMDScheduler(options.dmd_denoising_steps) if options.dmd_denoising_steps else super().scheduler(options)

@@ -12,6 +12,7 @@ from ..options import EngineOptions, SamplingOptions
 from ..runtime.schedulers import fixed_shift
 from ..runtime.weights import WeightStore
 from . import encoders, tokenizing
+from .editing import IMAGE_OPTIONS
 from .image import ImageFamily, image_defaults
 
 DEFAULTS = {"Z-Image-Turbo": image_defaults(9, 0.0), "Z-Image": image_defaults(50, 5.0, cfg_normalization=1.0)}
@@ -29,7 +30,8 @@ def guide(cond: Tensor, uncond: Tensor, scale: float, most_growth: float | None)
 
 
 class ZImage(ImageFamily):
-    own_options = ("cfg_normalization",)
+    own_options = (*IMAGE_OPTIONS, "cfg_normalization")
+    usual_masked_strength = 1.0
 
     def __init__(self, checkpoint: Checkpoint, engine: EngineOptions, device: torch.device) -> None:
         super().__init__(checkpoint, engine, device)

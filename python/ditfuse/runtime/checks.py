@@ -1,126 +1,99 @@
-"""Refuses whatever would be refused later, from a family's configs alone."""
+"""Refuses a request that would be refused later, from a family's configs alone."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..errors import InputError, note
 from ..io import media
-from ..options import EngineOptions, SamplingOptions, label, parse_options, parse_value
+from ..options import SamplingOptions, parse_options, parse_value
 from ..options.parsers import nonblank
-from . import costs, cuda_graph
-from .device import check_gpu_count
+from . import costs
 from .distributed import degrees as parallel
-from .distributed.mesh import launched
-from .distributed.sequence import WITHOUT_LSE
+from .engine_checks import check_approximations
 from .family import Family
 from .request import Request, Saved, inherit_approximations, parse_request, resolve_approximations
-
-
-def usual_options(family: Family) -> SamplingOptions:
-    """The model's defaults with the pipeline's approximations."""
-    given = inherit_approximations(family.engine, {}) | {"enable_teacache": None}  # Each request notes that one.
-    return resolve_approximations(parse_options(family.defaults, given))
-
-
-def check_engine(family: Family) -> parallel.Degrees:
-    """Checks the engine options against this model, and chooses how the ranks share the work."""
-    engine = family.engine
-    model = family.model_id
-    if engine.dit_precision == "fp16" and not family.fp16_works:
-        raise InputError(f"{model}'s activations overflow fp16; use --dit-precision bf16 or fp32")
-    for name in ("transformer_2_path", "tokenizer_path", "kv_cache_quant", "max_sequence_length"):
-        if getattr(engine, name) != getattr(EngineOptions, name) and name not in family.own_engine_options:
-            raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
-    for part in ("text_encoder", "text_encoder_2", "image_encoder"):
-        name = f"{part}_path"
-        if getattr(engine, name) and part not in [spec.name for spec in family.components]:
-            raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no {part} folder")
-    if len(engine.text_encoder_precisions or ()) > max(sum(c.role == "text_encoder" for c in family.components), 1):
-        raise InputError(f"--text-encoder-precisions has more entries than {model} has text encoders")
-    if engine.text_encoder_quantization not in (None, "off") and not family.quantizes_text_encoder:
-        raise InputError(f"--text-encoder-quantization is not supported by {model}; its text encoder is streamed")
-    for part in engine.quantization_ignored_layers or ():
-        if not any(spec.layers_matching(part) for spec in family.components if spec.is_dit or spec.quantization):
-            raise InputError(f"--quantization-ignored-layers has {part!r}, which is in the name of no linear layer")
-    degrees = parallel.Degrees()
-    if parallel.asks_for_ranks(engine):
-        no_ring = "this model's cache is split by heads" if family.is_causal else ""
-        if engine.attention_backend in WITHOUT_LSE:
-            no_ring = f"a ring needs the log-sum-exp, which {engine.attention_backend} does not give"
-        guided = family.is_guided(family.defaults)
-        degrees = parallel.choose(engine, launched(), family.dit.model.heads, guided, no_ring)
-        if not launched():
-            check_gpu_count(engine.device, degrees.world)
-    parallel.shard_layout(engine, degrees.world)
-    if engine.enable_breakable_cuda_graph and not cuda_graph.can_capture(family.device):
-        raise InputError(f"--enable-breakable-cuda-graph needs a GPU, and the device is {family.device}")
-    _check_approximations(family, usual_options(family), degrees)
-    return degrees
-
-
-def _check_approximations(family: Family, options: SamplingOptions, degrees: parallel.Degrees) -> None:
-    engine = family.engine
-    if options.sparse_attention and family.is_causal:
-        raise InputError(f"--sparse-attention is not supported by {family.model_id}; narrow its --local-attn-size")
-    if options.sparse_attention and engine.attention_backend in ops.LIBRARY_BACKENDS:
-        raise InputError(f"--sparse-attention needs ditfuse's kernels; {engine.attention_backend} skips no blocks")
-    backend = engine.attention_backend or ("auto" if engine.kernel_backend else ops.default_backend("attention"))
-    if options.attention_precision and backend in (*ops.LIBRARY_BACKENDS, "hopper", "hip"):
-        raise InputError(f"--attention-precision cannot go with {backend}, which has no int8 kernel")
-    graph_obstacles = {
-        "a model that makes its frames in blocks": family.is_causal,
-        "several ranks": degrees.world > 1,
-        "layerwise offload": engine.dit_layerwise_offload,
-        "--step-cache": options.step_cache,
-        "--sparse-attention": options.sparse_attention,
-    }
-    for obstacle, present in graph_obstacles.items():
-        if present and engine.enable_breakable_cuda_graph:
-            raise InputError(f"--enable-breakable-cuda-graph cannot go with {obstacle}")
+from .schedulers import first_step
 
 
 def check_request(
     family: Family, degrees: parallel.Degrees, prompts: Iterable[str], given: Mapping[str, Any]
 ) -> Request:
     model = family.model_id
-    texts = [parse_value("prompt", nonblank, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+    texts = checked_prompts(prompts)
     given = inherit_approximations(family.engine, given)
     if (noise := given.pop("latents", None)) is not None:
-        noise = _checked_noise(family, noise)
+        noise = checked_noise(noise)
+        _check_layout(family, noise, any_count=True)
         given |= {name: size for name, size in _size_of(family, noise).items() if given.get(name) is None}
-    options, images = parse_request(family.defaults, given, model, family.own_options, family.size_rules)
-    if (count := len(images) - bool(options.last_image_path)) > family.max_images:
-        raise InputError(f"image_path (--image-path) names {count} images; {model} takes {family.max_images}")
-    request = family.resolve(Request(texts, options, images), [name for name in given if given[name] is not None])
+    given |= adjusted_frames(family.defaults, given, family.size_rules["num_frames"], family.adjusted_frames)
+    request = parse_request(family.defaults, given, model, family.own_options, family.size_rules, family.max_images)
+    request = family.resolve(request._replace(prompts=texts), [name for name in given if given[name] is not None])
     options = resolve_approximations(request.options)
-    _check_approximations(family, options, degrees)
+    check_approximations(family, options, degrees)
     if options.num_frames > family.max_frames:
         raise InputError(f"num_frames (--num-frames) is {options.num_frames}; the limit is {family.max_frames}")
-    if (last := family.scheduler(options).config.get("shift_terminal")) and options.sigmas:
+    solver = family.scheduler(options)
+    if (last := solver.config.get("shift_terminal")) and options.sigmas:
         note(f"{model} stretches --sigmas to end at {last:g}; with a --flow-shift it does not")
     if family.shift_note and options.flow_shift == family.defaults.flow_shift and given.get("flow_shift") is None:
         note(family.shift_note)
+    if options.strength is not None:
+        _check_strength(family, solver, options)
+    check_generator(options, family.device)
     if noise is not None:
         _check_noise_fits(family, noise, options, len(request.prompts))
-    if given.get("negative_prompt") and not family.is_guided(options):
-        note("the negative prompt has no effect while classifier-free guidance is off")
+    for name, words in (("negative_prompt", "the negative prompt"), ("guidance_rescale", "--guidance-rescale")):
+        if given.get(name) and getattr(options, name) and not family.is_guided(options):
+            note(f"{words} has no effect while classifier-free guidance is off")
     sage = family.engine.attention_backend == "sage"
-    tokens = family.token_count(options)
+    tokens = family.token_count(options) + family.extra_tokens(request)
     costs.warn_of_slow_approximations(options, sage, family.dit.model.width, tokens, family.dit.dtype, family.device)
     return request._replace(options=options, noise=noise)
 
 
-def _checked_noise(family: Family, noise: Any) -> Tensor:
+def checked_prompts(prompts: Iterable[str]) -> list[str]:
+    return [parse_value("prompt", nonblank, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+
+
+def check_generator(options: SamplingOptions, device: torch.device) -> None:
+    if options.generator_device == "cuda" and device.type != "cuda":
+        raise InputError(f"--generator-device cuda needs a GPU, and the device is {device}")
+
+
+def adjusted_frames(
+    defaults: SamplingOptions, given: Mapping[str, Any], rule: tuple[int, int], rounded: Callable[[int], int]
+) -> dict[str, int]:
+    names = "num_frames", "adjust_frames", "num_frames_round_down"
+    options = parse_options(defaults, {name: given.get(name) for name in names})
+    if given.get("num_frames") is None or not (options.adjust_frames or options.num_frames_round_down):
+        return {}
+    frames = rounded(options.num_frames)
+    first, step = rule
+    if options.num_frames_round_down and frames > options.num_frames:
+        frames = max(options.num_frames - (options.num_frames - first) % step, first)
+    if frames != options.num_frames:
+        note(f"--num-frames is adjusted from {options.num_frames} to {frames}")
+    return {"num_frames": frames}
+
+
+def _check_strength(family: Family, solver: Any, options: SamplingOptions) -> None:
+    timesteps = solver.timesteps[first_step(solver, options) :]
+    if not any(family.stage(float(timestep), options).components for timestep in timesteps):
+        steps = options.num_inference_steps
+        raise InputError(
+            f"strength (--strength) is {options.strength:g}, which leaves none of the {steps} steps to run"
+        )
+
+
+def checked_noise(noise: Any) -> Tensor:
     """A copy, since the caller may change the tensor before the request runs."""
     if not isinstance(noise, Tensor) or not noise.is_floating_point() or noise.is_meta:
         raise InputError("latents must be a floating-point tensor of starting noise")
-    _check_layout(family, noise, any_count=True)
     copy = noise.detach().to("cpu", torch.float32, copy=True).contiguous()
     if not copy.isfinite().all():
         raise InputError("latents has values that are not finite")

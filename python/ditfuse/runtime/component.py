@@ -14,13 +14,15 @@ from torch import nn
 from ..errors import InputError, first_line
 from ..io import key_map, networks
 from ..io.checkpoint import Part
+from ..io.cut import Cut
 from ..io.state_dict import StateDict
 from ..io.tensors import read_headers
 from ..io.weight import Delta, Weight
 from ..models.context import DiT
 from ..models.layers import Linear
 from . import quant
-from .distributed import fsdp
+from .distributed import fsdp, tensor
+from .distributed.sequence import ALONE, Axis
 from .offload import LayerwiseOffloader, WeightGroup, blocks_of, buffer_of, group_bytes, look_up_in_file
 
 # When it runs, and which flags apply to it. Each "expert" is a "dit" that takes turns with the others.
@@ -43,9 +45,11 @@ class ComponentSpec:
         self.is_dit = role in ("dit", "expert")
         self.part = part
         self.dtype = dtype
+        self.encoder_dtype = dtype  # A VAE's encoder may have its own.
         self._builder = builder
         self._state_dict: StateDict | None = None
         self.model = self.build()
+        self.gathered_width = tensor.widest_input(self.model) if self.is_dit else 0  # Splitting narrows `model`.
         self.quantization: str | None = None  # for one that is no DiT, and so does not follow the request
         self.ignored_layers: set[str] = set()
         self.shares_file = False  # Other networks are read from its file too.
@@ -67,6 +71,10 @@ class ComponentSpec:
     def has_int8_file(self) -> bool:
         """False until its files have been opened."""
         return self._state_dict is not None and any(tensor.group for tensor in self._state_dict.stored.values())
+
+    def gathers(self, quantization: str | None) -> bool:
+        """Whether --tp-size works by `gathering`. In 16 bits, speed comes first."""
+        return self.dtype == torch.float32 and (quantization == "int8" or self.has_int8_file)
 
     def build(self) -> Any:
         try:
@@ -136,18 +144,32 @@ class Component:
         self._offloader: LayerwiseOffloader | None = None
         self._grouped: dict[str | None, list[list[Weight]]] = {}
         self._sizes: dict[str | None, Sizes] = {}
+        self._tp = ALONE
+        self._cuts: dict[bool, dict[str, Cut | None]] = {False: {}, True: {}}  # by whether the ranks gather
+
+    def split(self, tp: Axis) -> None:
+        """A DiT then holds only this rank's heads and columns. It must not have been planned for yet."""
+        if self.spec.is_dit and tp.size > 1:
+            assert not self._grouped
+            self._tp = tp
+            self._cuts = {gathers: tensor.own_cuts(self.module, tp, gathers) for gathers in self._cuts}
 
     def grouped(self, quantization: str | None) -> list[list[Weight]]:
         """The rest, the vocabulary table, and each block, as they are held under this quantisation."""
         quantization = quantization if self.spec.is_dit else self.spec.quantization
         if quantization not in self._grouped:
             table = self._vocabulary()
+            cuts = self._cuts[self.spec.gathers(quantization)]
             groups: dict[str, list[Weight]] = {home: [] for home in ("", "table", *dict(blocks_of(self.module)))}
             for weight in self.weights:
                 layer = self._layer_of(weight)
                 homes = {next((p for p in _prefixes(name) if p in groups), "") for name in weight.names}
                 home = "table" if layer is table else homes.pop() if len(homes) == 1 else ""
-                groups[home].append(self._as_held(weight, layer, quantization if home else None))
+                held = self._as_held(weight, layer, quantization if home else None)
+                if weight.names[0] not in cuts:
+                    groups[home].append(held)
+                elif cut := cuts[weight.names[0]]:
+                    groups[home].append(held.part(cut))
             self._grouped[quantization] = list(groups.values())
         return self._grouped[quantization]
 
@@ -160,7 +182,8 @@ class Component:
 
     def _as_held(self, weight: Weight, layer: nn.Module, quantization: str | None) -> Weight:
         name = weight.names[0]
-        dtype = self.spec.dtype
+        encodes = self.spec.role == "vae" and name.startswith(("encoder.", "quant_conv."))
+        dtype = self.spec.encoder_dtype if encodes else self.spec.dtype
         load_spec = self.module.load_spec
         in_fp32 = f"{load_spec.fp32}|{load_spec.fp32_in_fp16}" if dtype == torch.float16 else load_spec.fp32
         if not weight.dtype.is_floating_point or re.search(in_fp32, name):
@@ -218,7 +241,7 @@ class Component:
             self.module = self.spec.build()  # FSDP cannot be undone.
         self._is_module_altered = True
         for weight in (weight for group in self.grouped(quantization) for weight in group):
-            weight.deltas = self.deltas.get(weight.names[0], [])
+            weight.deltas = weight.own_deltas(self.deltas.get(weight.names[0], []), self.device)
             if isinstance(weight, quant.QuantizedWeight):
                 layer = self._layer_of(weight)
                 layer.__class__ = quant.QuantizedLinear
@@ -227,6 +250,8 @@ class Component:
                 layer.int8_group = weight.int8_group
                 if self._compiles and isinstance(weight, quant.PackedWeight):  # NumPy dequantises some formats.
                     layer.forward = torch.compiler.disable(layer.forward)
+        if self._tp.size > 1:
+            tensor.attach(self.module, self._tp, self.device, self.spec.gathers(quantization))
         for _, block in blocks_of(self.module) if self._compiles else ():
             block.forward = torch.compile(block.forward)
         groups = [WeightGroup(self.module, weights, self.device) for weights in self.grouped(quantization)]
@@ -236,11 +261,12 @@ class Component:
     def _set_deltas(self, deltas: Deltas) -> None:
         """Weights are always the checkpoint's plus these, so taking one away restores every bit."""
         self.offload()
+        changed = {w for group in self._groups for w in group.weights if w.deltas or w.names[0] in deltas}
+        own = {weight: weight.own_deltas(deltas.get(weight.names[0], []), self.device) for weight in changed}
         self.deltas = deltas
         self.version += 1
-        changed = {w for group in self._groups for w in group.weights if w.deltas or w.names[0] in deltas}
         for weight in changed:
-            weight.deltas = deltas.get(weight.names[0], [])
+            weight.deltas = own[weight]
         changed = {weight for weight in changed if not isinstance(weight, quant.PackedWeight)}
         try:
             if self.is_loaded and self.placement.mode == "sharded":

@@ -19,7 +19,7 @@ from ..options import EngineOptions, SamplingOptions
 from .component import Builder, ComponentSpec, Role
 from .device import DTYPES
 from .request import Request, SizeRules
-from .schedulers import fixed_shift, make_scheduler
+from .schedulers import first_step, fixed_shift, make_scheduler
 from .weights import WeightStore
 
 # "visual" is the video's, [1, C, T, H, W], or the image's, [1, C, H, W]. A model with sound has "audio" too.
@@ -49,6 +49,13 @@ class Sampled(NamedTuple):
     final: bool = True
 
 
+class Source(NamedTuple):
+    """The image that an output is redrawn from."""
+
+    latents: Tensor
+    mask: Tensor | None  # 1 where it is redrawn and 0 where it is kept
+
+
 class Sampler(Protocol):
     """The runtime's side of making one output."""
 
@@ -65,8 +72,10 @@ class Sampler(Protocol):
     def starting_noise(self, drawn: Tensor, first_frame: int = 0) -> Tensor:
         """The caller's own visual noise in place of `drawn`, if there is any, from that latent frame on."""
 
-    def denoise(self, latents: Latents, conds: Sequence[Any]) -> Generator[Step, None, Latents]:
-        """The loop. `conds` are the prompt's and, with guidance, the negative prompt's."""
+    def denoise(
+        self, latents: Latents, conds: Sequence[Any], source: Source | None = None
+    ) -> Generator[Step, None, Latents]:
+        """The loop, from noise. `conds` are the prompt's and, with guidance, the negative prompt's."""
 
     def clean_pass(self, latents: Latents, conds: Sequence[Any]) -> None:
         """One pass of each branch at timestep 0, for what it leaves in the conds."""
@@ -88,6 +97,8 @@ class Family(abc.ABC):
     quantizes_text_encoder = True
     is_causal = False  # It makes frames a block at a time, attending to a cache.
     max_frames = 4093  # as far as Wan's own table of positions reaches
+    needs_image = False
+    needs_mask = False
     max_images = 1
     remembered_prompts = 16  # An encoding has at most 15 MiB.
 
@@ -109,6 +120,8 @@ class Family(abc.ABC):
         }.get(role, engine.dit_precision)
         part = part or self.checkpoint.part(name, getattr(engine, f"{name}_path", None))
         spec = ComponentSpec(name, role, part, build, DTYPES[precision])
+        if role == "vae" and name != "audio_vae" and engine.vae_decode_precision:
+            spec.dtype = DTYPES[engine.vae_decode_precision]  # Its encoder_dtype stays.
         if role == "text_encoder" and engine.text_encoder_quantization != "off":
             spec.quantization = engine.text_encoder_quantization
         if spec.is_dit or spec.quantization:
@@ -151,6 +164,11 @@ class Family(abc.ABC):
         """The request with all that follows from the options named in `given`. It may refuse a combination."""
         return request
 
+    def adjusted_frames(self, frames: int) -> int:
+        """The count that SGLang would round this one to."""
+        first, step = self.size_rules["num_frames"]
+        return first + frames // step * step if step else first
+
     def check_loras(self, files: Collection[Path]) -> None:  # noqa: B027
         """It may object to files that fit."""
 
@@ -164,7 +182,11 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def tokenize(self, prompt: str) -> Hashable:
-        """All that the encoders read. It is the key by which an encoding is remembered."""
+        """All that the encoders read of a prompt."""
+
+    def tokenize_all(self, prompts: Sequence[str], request: Request) -> Sequence[Hashable]:
+        """The keys by which their encodings are remembered. An encoder that sees the images needs those in them."""
+        return [self.tokenize(prompt) for prompt in prompts]
 
     @abc.abstractmethod
     def encode(self, weights: WeightStore, tokens: Sequence[Any]) -> Iterable[Any]:
@@ -178,15 +200,21 @@ class Family(abc.ABC):
         """Every text that the outputs of these prompts need."""
         return encode([*prompts, options.negative_prompt] if self.is_guided(options) else prompts)
 
-    def encode_images(
-        self, weights: WeightStore, images: Sequence[Image.Image], options: SamplingOptions, tiled: bool
-    ) -> Any:
+    def encode_images(self, weights: WeightStore, request: Request, tiled: bool) -> Any:
         """For a model that has image_path among its own options."""
         raise NotImplementedError
+
+    def pixels_of(self, image: Image.Image) -> Tensor:
+        """As a VAE takes them: [3, H, W] from -1 to 1, on the device."""
+        return torch.from_numpy(np.array(image)).to(self.device).permute(2, 0, 1) / 255 * 2 - 1
 
     def image_frames(self, options: SamplingOptions) -> int:
         """The length of the clip that an image is encoded as."""
         return 1
+
+    def reference_sizes(self, request: Request) -> list[tuple[int, int]]:
+        """The width and height at which each image is encoded, where that need not be the output's."""
+        return []
 
     # Sampling
 
@@ -198,11 +226,16 @@ class Family(abc.ABC):
     def token_count(self, options: SamplingOptions) -> int:
         """In one pass of the DiT, not counting text."""
 
+    def extra_tokens(self, request: Request) -> int:
+        """Those that the request's images add to each pass."""
+        return 0
+
     def scheduler(self, options: SamplingOptions) -> Any:
         return make_scheduler(self.scheduler_config, options)
 
     def total_steps(self, options: SamplingOptions) -> int:
-        return len(self.scheduler(options).timesteps)
+        solver = self.scheduler(options)
+        return len(solver.timesteps) - first_step(solver, options)
 
     def stage(self, timestep: float, options: SamplingOptions) -> Stage:
         return Stage((self.dit,), options.guidance_scale if self.is_guided(options) else None)
@@ -211,10 +244,12 @@ class Family(abc.ABC):
         """What `predict` takes for one branch, from the encodings."""
         return text
 
-    def conds(self, sampler: Sampler) -> list[Any]:
+    def branch_prompts(self, sampler: Sampler) -> list[str]:
         options = sampler.options
-        prompts = [sampler.prompt, options.negative_prompt] if self.is_guided(options) else [sampler.prompt]
-        return [self.cond(sampler.text(prompt), sampler.image, options) for prompt in prompts]
+        return [sampler.prompt, options.negative_prompt] if self.is_guided(options) else [sampler.prompt]
+
+    def conds(self, sampler: Sampler) -> list[Any]:
+        return [self.cond(sampler.text(text), sampler.image, sampler.options) for text in self.branch_prompts(sampler)]
 
     def predict(self, nets: Sequence[Any], latents: Latents, timestep: Tensor, cond: Any, ctx: Context) -> Latents:
         """One branch's velocities. `nets` are the modules of the stage's components."""

@@ -1,7 +1,6 @@
 """Plans one request's memory: where each component's weights stay, and whether the VAE needs tiles."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,9 +8,10 @@ import torch
 
 from ..errors import InputError
 from ..options import EngineOptions, SamplingOptions
+from ..options.residency import residency_of
 from . import device as devices
+from .activations import activation_bytes, certain_dit_bytes
 from .component import NO_DELTAS, Component, Deltas, Mode, Placement, Sizes
-from .distributed.degrees import Degrees
 from .distributed.mesh import Mesh
 from .family import Family
 from .loras import Loras
@@ -26,6 +26,7 @@ _KINDS = ("dit", "vae", "image_encoder", "text_encoder")
 # Each stage, and the kind of component that runs in it.
 _STAGES = {**{kind: kind for kind in _KINDS}, "vae_encoder": "vae"}
 _WORDS = {"resident": "resident", "whole": "offloaded", "layerwise": "layer by layer", "sharded": "sharded"}
+_NAMED: dict[str, Mode] = {"resident": "resident", "component-offload": "whole", "layerwise-offload": "layerwise"}
 _TILED = {"vae_encoder": "the image is encoded", "vae": "the output is decoded"}
 _TILING_NOTE = "there is too little memory to do it whole, so {} in tiles, which changes it slightly"
 
@@ -57,7 +58,7 @@ def _entry(component: Component, quantization: str | None, deltas: Deltas, devic
     if not deltas:
         return Entry(component, sizes)
     changed = [weight for group in component.grouped(quantization) for weight in group if weight.names[0] in deltas]
-    scratch = max(sizes.scratch, *(weight.scratch_bytes(True) for weight in changed))
+    scratch = max([sizes.scratch, *(weight.scratch_bytes(True) for weight in changed)])
     # Most deltas are merged and stay in RAM, but a packed weight's are added at every step.
     packed = [weight for weight in changed if isinstance(weight, PackedWeight) and device.type != "cpu"]
     adapters = sum(t.nbytes for weight in packed for delta in deltas[weight.names[0]] for t in delta.tensors)
@@ -68,51 +69,6 @@ def _uploaded_adapter_bytes(component: Component) -> int:
     packed = [w for group in component.grouped(component.quantization) for w in group if isinstance(w, PackedWeight)]
     deltas = [delta for weight in packed for delta in weight.deltas]
     return sum(tensor.nbytes for delta in deltas for tensor in delta.tensors if not tensor.is_cpu)
-
-
-def _own_tokens(family: Family, options: SamplingOptions, degrees: Degrees) -> int:
-    ranks = degrees.ring * degrees.ulysses * (1 if family.is_guided(options) else degrees.cfg)
-    return -(-family.token_count(options) // ranks)
-
-
-def _certain_dit_bytes(family: Family, options: SamplingOptions, degrees: Degrees) -> int:
-    """The part of the DiT's estimate that is sure enough to refuse a request by."""
-    tokens = family.dit_bytes(options, _own_tokens(family, options, degrees), 1) - family.dit_bytes(options, 0, 1)
-    return (2 * tokens // 3) + family.cache_bytes(options) // (degrees.world // degrees.dp) // 2
-
-
-def activation_bytes(
-    family: Family, options: SamplingOptions, request: Request | None, degrees: Degrees, tiled: bool
-) -> dict[str, int]:
-    """An estimate for each stage that the request has. Without a request, it may have any."""
-    vae = family.vae.model
-    itemsize = family.vae.dtype.itemsize
-    sides = [min(side, vae.tile_pixels) if tiled else side for side in (options.height, options.width)]
-    latents = 4 * sum(map(math.prod, family.latent_shapes(options).values()))
-    latents = 0 if family.is_causal else latents  # A block's are small, and a whole video's are never held.
-    decoding = vae.decoding_values(math.prod(sides), options.num_frames) * itemsize
-    stages = {"vae": max(decoding, family.audio_bytes(options)) + 3 * latents}
-    if request and request.saved:
-        return stages
-    guided = family.is_guided(options)
-    tokens = _own_tokens(family, options, degrees)
-    is_split = tokens < family.token_count(options)
-    stream = tokens * family.dit.model.width * family.dit.dtype.itemsize
-    copies = 3 * bool(options.sparse_attention) + 6 * bool(options.step_cache) + 6 * is_split
-    copies += bool(options.attention_precision)  # Its other copies fit where the feed-forward layer's rows will be.
-    copies += 3 * bool(options.quantization or options.attention_precision or family.dit.has_int8_file)
-    stages["dit"] = family.dit_bytes(options, tokens, 2 if guided and degrees.cfg == 1 else 1)
-    stages["dit"] += copies * stream + 16 * latents + 1024 * tokens  # A scheduler's history, and RoPE tables.
-    stages["text_encoder"] = family.text_bytes(request)
-    if request.images if request else "image_path" in family.own_options:
-        stages["image_encoder"] = stages["text_encoder"]  # CLIP's are smaller.
-        stages["vae_encoder"] = vae.encoding_values(math.prod(sides), family.image_frames(options)) * itemsize
-    if family.is_causal:  # The decoder's history, too, lasts from block to block.
-        history = vae.history_values(options.height * options.width * (2 if tiled else 1)) * itemsize
-        lasting = family.cache_bytes(options) // (degrees.world // degrees.dp)
-        for stage in ("dit", "text_encoder", "vae"):
-            stages[stage] += lasting + history * (tiled or stage != "vae")
-    return stages
 
 
 def plan_request(
@@ -134,7 +90,7 @@ def plan_request(
     elif not family.is_causal and (request is None or len(request.prompts) == 1):
         planner.prefer_streaming_text()
     whole, in_tiles = (activation_bytes(family, options, request, mesh.degrees, tiled) for tiled in (False, True))
-    certain = _certain_dit_bytes(family, options, mesh.degrees) if request else 0
+    certain = certain_dit_bytes(family, options, mesh.degrees) if request else 0
     return Setup(loras, quantization, planner.plan(whole, in_tiles, certain))
 
 
@@ -145,6 +101,7 @@ class Planner:
         self._device = weights.device
         self._mesh = mesh
         self._shards = 1 if mesh.shard_mesh is None else mesh.shard_mesh.size(-1)
+        self._named = {entry.component.spec.name: self._named_mode(entry) for entry in entries}
         self._choices = {kind: self._allowed_modes(kind) for kind in _KINDS}
         # What the weights hold already is theirs to plan with.
         held = sum(self._held_bytes(component) for component in weights if component.is_loaded)
@@ -157,6 +114,16 @@ class Planner:
         entry = Entry(component, component.sizes(component.quantization))
         return sum(entry.device_bytes(component.placement.mode, self._shards))
 
+    def _named_mode(self, entry: Entry) -> Mode | None:
+        """What --component-residency says, which counts before the flags for its kind."""
+        word = residency_of(self._engine.component_residency, entry.component.spec.name, entry.kind)
+        if word is None or (entry.kind == "dit" and self._mesh.shard_mesh is not None):
+            return None
+        return "whole" if entry.kind == "vae" and _NAMED[word] == "layerwise" else _NAMED[word]
+
+    def _mode_of(self, entry: Entry, modes: Mapping[str, Mode]) -> Mode:
+        return self._named[entry.component.spec.name] or modes[entry.kind]
+
     def _allowed_modes(self, kind: str) -> list[Mode]:
         """Those that the flags allow, fastest first."""
         engine = self._engine
@@ -167,6 +134,7 @@ class Planner:
         offload = getattr(engine, f"{kind}_cpu_offload")
         members = [entry for entry in self._entries if entry.kind == kind]
         mostly_idle = any(e.component.spec.role == "expert" or ("encoder" in kind and e.total > 2**30) for e in members)
+        mostly_idle = mostly_idle and engine.performance_mode != "speed"
         streams = kind != "vae" and offload is not False
         if kind == "dit":
             streams = engine.dit_layerwise_offload is None and not engine.enable_breakable_cuda_graph
@@ -175,13 +143,15 @@ class Planner:
             "whole": offload is not False,
             "layerwise": streams,
         }
-        return [mode for mode in allowed if allowed[mode]]
+        modes = [mode for mode in allowed if allowed[mode]]
+        return modes[-1:] if engine.performance_mode == "memory" and offload is None else modes
 
     def offload_no_less_than(self, earlier: MemoryPlan) -> None:
         """A preview must not load what the request that it interrupts has no room for."""
         for entry in self._entries:
             modes = self._choices[entry.kind]
-            if placement := earlier.placements.get(entry.component.spec.name):
+            name = entry.component.spec.name
+            if (placement := earlier.placements.get(name)) and not self._named[name]:
                 self._choices[entry.kind] = modes[modes.index(placement.mode) :] if placement.mode in modes else modes
 
     def prefer_streaming_text(self) -> None:
@@ -196,7 +166,7 @@ class Planner:
         visiting = dict.fromkeys(_KINDS, 0)
         largest_expert = 0
         for entry in self._entries:
-            stays, visits = entry.device_bytes(modes[entry.kind], self._shards)
+            stays, visits = entry.device_bytes(self._mode_of(entry, modes), self._shards)
             always += stays
             if entry.component.spec.role == "expert":
                 largest_expert = max(largest_expert, visits)
@@ -252,7 +222,7 @@ class Planner:
         described = []
         for entry in sorted(self._entries, key=lambda entry: _KINDS.index(entry.kind)):
             name = entry.component.spec.name
-            mode = modes[entry.kind]
+            mode = self._mode_of(entry, modes)
             moves = mode in ("whole", "layerwise")
             size = entry.total - entry.sizes.table
             in_host = moves and size <= spare

@@ -16,7 +16,7 @@ from ..options import parse_value, parsers
 
 @dataclass(eq=False)
 class Output:
-    frames: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3]
+    frames: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3], or 4 from a model that makes alpha
     fps: int
     audio: np.ndarray | None = field(default=None, repr=False)  # float32 [channels, samples]
     sample_rate: int | None = None

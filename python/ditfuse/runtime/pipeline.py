@@ -6,22 +6,23 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
 from ..errors import InputError, note
-from ..options import FileOptions, parse_options, parse_value
+from ..options import FileOptions, SamplingOptions, accepted, parse_options, parse_value
 from ..options.parsers import nonblank
-from . import checks, loras, torch_settings
+from . import loras
 from .device import check_frames_fit
 from .distributed.launcher import Launcher, RemoteRun
 from .distributed.mesh import launched
+from .interface import AdoptsLoras, Backend, NativeRunner, Running
 from .output import Output, whole_outputs
 from .request import Request
 from .run import Callbacks, ProgressCallback, Run, StepCallback
-from .runner import Runner
 from .turns import Turns
+from .weights import WeightStore
 
 
 class LastTurn(NamedTuple):
@@ -33,13 +34,12 @@ class LastTurn(NamedTuple):
 class Pipeline:
     """Threads take turns: a call has the pipeline until it returns, and a stream while it makes its next chunk."""
 
-    def __init__(self, open_runner: Callable[[], Runner]) -> None:
+    def __init__(self, open_runner: Callable[[], Backend]) -> None:
         """`open_runner` is pickled for any ranks, each of which calls it too."""
         self._open_runner = open_runner
         self._runner = open_runner()
         self._launcher: Launcher | None = None
         self.family = self._runner.family
-        self.weights = self._runner.weights
         self.degrees = self._runner.degrees
         self.model_id = self.family.model_id
         self.defaults = self.family.defaults
@@ -48,8 +48,8 @@ class Pipeline:
         self._is_prepared = False
         self._is_closed = False
         self._turns = Turns()
-        self._open_runs: dict[Run | RemoteRun, LastTurn] = {}
-        self._ended_runs: collections.deque[Run | RemoteRun] = collections.deque()
+        self._open_runs: dict[Running, LastTurn] = {}
+        self._ended_runs: collections.deque[Running] = collections.deque()
 
     def generate(self, prompt: str, *, on_step: StepCallback | None = None, **options: Any) -> Output:
         """One video or image. `on_step(done, total, latents)` sees each step, and may raise to stop."""
@@ -71,12 +71,10 @@ class Pipeline:
 
     def check(self, prompts: Iterable[str], **given: Any) -> Request:
         """Raises InputError for bad input. It needs no weights, and does not wait for its turn."""
-        with torch_settings.pinned():
-            return checks.check_request(self.family, self.degrees, prompts, given)
+        return self._runner.check(prompts, accepted(given, SamplingOptions, besides=["latents"]))
 
     def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
-        with torch_settings.pinned():
-            return checks.check_latents(self.family, latents)
+        return self._runner.check_latents(latents)
 
     def prepare(self, request: Request | None = None, on_plan: Callable[[str], None] | None = None) -> None:
         """Checks the files, plans the memory for `request` or a default one, and loads what stays loaded."""
@@ -85,7 +83,7 @@ class Pipeline:
                 self._runner.verify(request)
                 selection = loras.select(self.family.engine)
                 if self.degrees.world > 1 and not launched() and self._launcher is None:
-                    self._runner.read_loras(selection)  # A bad file is refused before any rank starts.
+                    self._native.read_loras(selection)  # A bad file is refused before any rank starts.
                     self._launcher = Launcher(self.degrees.world, self.family.engine, self._open_runner)
                 self._select_loras(selection)
             (self._launcher or self._runner).prepare(request, on_plan)
@@ -113,12 +111,12 @@ class Pipeline:
         selection = loras.select(parse_options(FileOptions(), given))
         with self._turn():
             if self._launcher:  # On the ranks, a refusal would be fatal.
-                self._runner.read_loras(selection)
+                self._native.read_loras(selection)
                 for component in self.weights:
                     if component.spec.is_dit:
                         component.check_files()
             self._select_loras(selection)
-            if isinstance(caller := self._turns.own_runs()[-2:][0], Run):
+            if isinstance(caller := self._turns.own_runs()[-2:][0], AdoptsLoras):
                 caller.adopt_loras()
 
     def remove_lora(self) -> None:
@@ -135,14 +133,24 @@ class Pipeline:
         checked = parse_value("prompt", nonblank, prompt)
         runs = self._open_runs.copy()
 
-        def preference(run: Run | RemoteRun) -> tuple[bool, bool, int]:
+        def preference(run: Running) -> tuple[bool, bool, int]:
             is_own = runs[run].thread == threading.get_ident()
             return is_own, is_own or runs[run].is_stream, runs[run].time
 
         if runs:
-            max(runs, key=preference).set_prompt(checked)
+            cast(Run | RemoteRun, max(runs, key=preference)).set_prompt(checked)
         else:
             note("no request is running, so set_prompt has no effect")
+
+    @property
+    def weights(self) -> WeightStore:
+        """Only ditfuse's own families have them here."""
+        return self._native.weights
+
+    @property
+    def _native(self) -> NativeRunner:
+        """For what only that kind has, such as ranks."""
+        return cast(NativeRunner, self._runner)
 
     @property
     def memory_plan(self) -> str:
@@ -193,7 +201,7 @@ class Pipeline:
         with self._turn():
             if not self._is_prepared:
                 raise InputError("call prepare() first")
-            run = self._launcher.start(request, callbacks) if self._launcher else Run(self._runner, request, callbacks)
+            run: Running = (self._launcher or self._runner).start(request, callbacks)
             is_stream = len(self._turns.own_runs()) == 1
             self._open_runs[run] = LastTurn(threading.get_ident(), is_stream, time.monotonic_ns())
         try:
@@ -214,7 +222,7 @@ class Pipeline:
             self._close_ended_runs()
 
     @contextlib.contextmanager
-    def _turn(self, run: Run | RemoteRun | None = None) -> Iterator[None]:
+    def _turn(self, run: Running | None = None) -> Iterator[None]:
         try:
             with self._turns.taking(run):
                 if self._is_closed:

@@ -5,13 +5,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..io.deltas import with_gains
+from ..io.cut import Cut
+from ..io.deltas import Delta, with_gains
 from ..io.stored import Stored, read_together
 from ..io.weight import Weight
 from ..models.layers import Linear, Operand
@@ -54,6 +56,8 @@ def _aligned(nbytes: int) -> int:
 class PackedWeight(QuantizedWeight):
     """A quantised file's pieces and their rows' scales. They are dequantised, and LoRAs added, for each product."""
 
+    used: Cut | None = None  # of its columns, where a part's edges lie inside blocks
+
     def __post_init__(self) -> None:
         sizes = (_aligned(p.packed_bytes) + 4 * p.shape[0] * (p.scale is not None) for p in self.pieces)
         self._starts = [0, *itertools.accumulate(map(_aligned, sizes))]
@@ -62,9 +66,17 @@ class PackedWeight(QuantizedWeight):
     def nbytes(self) -> int:
         return self._starts[-1]
 
+    def part(self, cut: Cut) -> Weight:
+        covering = cut.covering(max(piece.block for piece in self.pieces)) if cut.axis == 1 else cut
+        part = super().part(covering)
+        assert isinstance(part, PackedWeight)
+        part.used = None if covering == cut else cut.within(covering)
+        return part
+
     def scratch_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
-        return values * self.dtype.itemsize + (16 + 4 * has_deltas) * min(values, _VALUES_AT_ONCE)
+        copies = 2 if self.used else 1
+        return copies * values * self.dtype.itemsize + (16 + 4 * has_deltas) * min(values, _VALUES_AT_ONCE)
 
     def _parts(self, raw: Tensor) -> Iterator[tuple[Stored, Tensor, Tensor | None]]:
         for start, piece in zip(self._starts, self.pieces, strict=False):
@@ -101,6 +113,10 @@ class PackedWeight(QuantizedWeight):
             yield rows.start, wide
 
     def operand(self, raw: Tensor) -> Tensor:
+        values = self._dequantized(raw)
+        return self.used.take(values) if self.used else values
+
+    def _dequantized(self, raw: Tensor) -> Tensor:
         if not all(delta.is_ready_on(raw.device) for delta in self.deltas):  # They are needed at every step.
             self.deltas = with_gains([delta.to(raw.device) for delta in self.deltas], self._in_fp32(raw), raw.device)
         values = ops.empty(self.shape, self.dtype, raw.device)
@@ -116,13 +132,28 @@ class PackedWeight(QuantizedWeight):
 
 
 class ScaledWeight(QuantizedWeight):
-    """A byte for each value, and then each row's scale. LoRAs are merged before it is rounded."""
+    """A byte for each value, and then each row's scale. LoRAs are merged before it is rounded.
+
+    A part has the very bytes and scales that the whole would have there.
+    """
 
     @property
     def nbytes(self) -> int:
         return _aligned(math.prod(self.shape)) + 4 * self.shape[0]
 
+    def own_deltas(self, deltas: list[Delta], device: torch.device) -> list[Delta]:
+        return deltas  # A part that has any is cut from the whole, once that is rounded.
+
+    def _rounds_whole(self, has_deltas: bool) -> bool:
+        """Whether a part is cut from the rounded whole. A row's scale depends on all its columns."""
+        return self.part_of is not None and (has_deltas or self.part_of[1].axis == 1)
+
     def scratch_bytes(self, has_deltas: bool) -> int:
+        if self.part_of and self._rounds_whole(has_deltas):
+            return self.part_of[0].scratch_bytes(has_deltas) + self.nbytes
+        return self._rounding_bytes(has_deltas)
+
+    def _rounding_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
         return 5 * values + 13 * min(values, 2**25)
 
@@ -135,10 +166,14 @@ class ScaledWeight(QuantizedWeight):
         """It is worked out on `device` wherever it is to be held, so that placement never changes a bit."""
 
     def read_into(self, target: Tensor, device: torch.device) -> None:
-        rounded = self.rounded(device)
-        values, scales = self._split(target, rounded.values.dtype)
-        values.copy_(rounded.values.view(self.shape))
-        scales.copy_(rounded.scales.view(-1, 1))
+        whole, cut = self, Cut(0, (range(self.shape[0]),))
+        if self.part_of and self._rounds_whole(bool(self.deltas)):
+            whole, cut = cast(ScaledWeight, replace(self.part_of[0], deltas=self.deltas)), self.part_of[1]
+        rounded = whole.rounded(device)
+        row_scales = rounded.scales.view(-1, 1)
+        values, scales = self._split(target, torch.uint8)
+        values.copy_(cut.take(rounded.values.view(torch.uint8).view(whole.shape)))
+        scales.copy_(cut.take(row_scales) if cut.axis == 0 else row_scales)
 
 
 class Fp8Weight(ScaledWeight):
@@ -155,7 +190,8 @@ class Fp8Weight(ScaledWeight):
 @dataclass(eq=False)
 class Int8Weight(ScaledWeight):
     def __post_init__(self) -> None:
-        self.int8_group = group_for(self.shape[1])
+        whole = self.part_of[0] if self.part_of else self
+        self.int8_group = group_for(whole.shape[1])
 
     def rounded(self, device: torch.device) -> ops.Int8:
         return ops.quantize_int8(self.read_fp32(device)[None], backend="auto")
@@ -176,7 +212,10 @@ class StoredInt8Weight(Int8Weight):
         group = weight.pieces[0].group
         return group in GROUPS and all(piece.group == group and not piece.is_weight_only for piece in weight.pieces)
 
-    def scratch_bytes(self, has_deltas: bool) -> int:
+    def _rounds_whole(self, has_deltas: bool) -> bool:
+        return has_deltas
+
+    def _rounding_bytes(self, has_deltas: bool) -> int:
         values = math.prod(self.shape)
         return (values + 22 * min(values, 2**25)) * has_deltas
 

@@ -46,32 +46,54 @@ class Request(NamedTuple):
     trace: TraceRequest | None = None
     for_every_rank: bool = True  # Otherwise only rank 0 gets the frames.
     noise: torch.Tensor | None = None  # the caller's starting latents, a row for each output in turn
+    mask: Image.Image | None = None  # grey, of the first image's shape, and white where that is redrawn
+    call: Any = None  # for a diffusers pipeline: its class, and the arguments that the options come to
+    is_size_open: bool = False  # Then that pipeline chooses as it runs, and the options' size is only a guess.
 
 
 def parse_request(
-    defaults: SamplingOptions, given: Mapping[str, Any], model: str, own_options: Collection[str], rules: SizeRules
-) -> tuple[SamplingOptions, tuple[Image.Image, ...]]:
-    """`own_options` are those that the model has, besides the common ones."""
+    defaults: SamplingOptions,
+    given: Mapping[str, Any],
+    model: str,
+    own_options: Collection[str],
+    rules: SizeRules,
+    max_images: int,
+) -> Request:
+    """One with no prompts yet. `own_options` are those that the model has, besides the common ones."""
     options = parse_options(defaults, given)
     supported = {*option_names(CommonOptions), *option_names(ApproximateOptions), *own_options}
     for name in option_names(SamplingOptions):
         asked = given.get(name) is not None and (name != "cfg_normalization" or options.cfg_normalization)
         if asked and name not in supported:
             raise InputError(f"{name} ({label(name)}) is not supported by {model}, which has no use for it")
-    sources = options.image_path or ()
-    images = tuple(map(image_files.load, sources))
-    names = [image_files.describe(source) for source in sources]
-    options = dataclasses.replace(options, image_path=names if len(names) > 1 else next(iter(names), None))
-    if (last := options.last_image_path) is not None:
-        images += (image_files.load(last),)
-        options = dataclasses.replace(options, last_image_path=image_files.describe(last))
+    request = _with_images(options, model, max_images)
+    options = request.options
     if options.sigmas:
         options = _following_sigmas(options, given)
-    if images:
-        options = dataclasses.replace(options, **_size_following(images[0], options, given, rules))
+    if request.images:
+        named = [name for name in given if given[name] is not None]
+        options = dataclasses.replace(options, **size_following(request.images[0], options, named, rules))
     for name, rule in rules.items():
         _check_size(name, getattr(options, name), rule, model)
-    return options, images
+    return request._replace(options=options)
+
+
+def _with_images(options: SamplingOptions, model: str, max_images: int) -> Request:
+    """Reads the images and the mask, and leaves their descriptions in the options."""
+    sources = options.image_path or ()
+    if len(sources) > max_images:
+        raise InputError(f"image_path (--image-path) names {len(sources)} images; {model} takes {max_images}")
+    images = tuple(map(image_files.load, sources))
+    names = [image_files.describe(source) for source in sources]
+    described: dict[str, Any] = {"image_path": names if len(names) > 1 else next(iter(names), None)}
+    mask = None
+    if options.mask_path is not None and images:
+        mask = image_files.load_mask(options.mask_path, images[0].size)
+        described["mask_path"] = image_files.describe(options.mask_path)
+    if options.last_image_path is not None:
+        images += (image_files.load(options.last_image_path),)
+        described["last_image_path"] = image_files.describe(options.last_image_path)
+    return Request([], dataclasses.replace(options, **described), images, mask=mask)
 
 
 def _following_sigmas(options: SamplingOptions, given: Mapping[str, Any]) -> SamplingOptions:
@@ -100,12 +122,12 @@ def nearest_valid(value: float, rule: tuple[int, int], limit: int) -> int:
     return first + step * min(max(round((value - first) / step), 0), (limit - first) // step) if step else first
 
 
-def _size_following(
-    image: Image.Image, options: SamplingOptions, given: Mapping[str, Any], rules: SizeRules
+def size_following(
+    image: Image.Image, options: SamplingOptions, given: Collection[str], rules: SizeRules
 ) -> dict[str, Any]:
     """The sides that were not given, from the image's shape: with neither, at the model's usual area."""
     aspect = image.width / image.height
-    open_sides = [side for side in ("width", "height") if given.get(side) is None]
+    open_sides = [side for side in ("width", "height") if side not in given]
     ideal = {"width": options.height * aspect, "height": options.width / aspect}
     if len(open_sides) == 2:
         area = options.width * options.height
@@ -130,7 +152,7 @@ def resolve_approximations(options: SamplingOptions) -> SamplingOptions:
     if options.enable_teacache:
         threshold = TEACACHE_THRESHOLD if threshold is None else threshold
         note(f"--enable-teacache selects ditfuse's own step cache, as --step-cache {threshold:g} does")
-    sparse: dict[str, Any] = {"sparsity": SPARSITY, "dense_steps": options.num_inference_steps // 5}
+    sparse: dict[str, Any] = {"sparsity": SPARSITY, "dense_steps": (options.num_inference_steps or 0) // 5}
     chosen = {name: getattr(options, name) for name in sparse if getattr(options, name) is not None}
     if options.sparse_attention in (None, "off"):
         if chosen:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,9 +114,9 @@ class Run:
         request = self._request
         self._mesh.call_number = self._number
         if self._mesh.degrees.world > 1 and not request.saved:
-            digest = hashlib.sha256(repr((request.prompts, request.options, _digest(request.noise))).encode()).digest()
-            if len(set(self._mesh.all_gather_object(lambda: digest))) > 1:
-                raise InputError("every rank must be given the same prompts and options")
+            fingerprints = self._mesh.all_gather_object(lambda: _fingerprint(request))
+            if len(set(fingerprints)) > 1:
+                raise InputError("every rank must be given the same prompts, images and options")
         self._runner.verify(request)
         self._setup = self._runner.plan(request, self._setup.loras)
         for message in self._setup.plan.notes:
@@ -152,24 +152,26 @@ class Run:
                 sampling = Sampling(*parts, prompts[index // each], options, (texts, image), self._take_prompt, noise)
                 yield number, mesh.leads_replica and index == wanted, sampling
 
+    def _encode(self, prompts: Sequence[str]) -> dict[str, Any]:
+        return self._runner.prompts.encode(prompts, self._request)
+
     def _encode_texts(self, prompts: list[str]) -> dict[str, Any]:
         with self._stage("text_encoder"):
-            texts = self._family.encode_texts(self._runner.encode, prompts, self._request.options)
+            texts = self._family.encode_texts(self._encode, prompts, self._request.options)
             self._runner.weights.use()
             return texts
 
     def _encode_images(self) -> tuple[Any, bool]:
-        request = self._request
         with self._stage("image_encoder"):
             tiled = "vae_encoder" in self._setup.plan.tiled
-            image = self._family.encode_images(self._runner.weights, request.images, request.options, tiled)
+            image = self._family.encode_images(self._runner.weights, self._request, tiled)
             self._runner.weights.use()
             return tree_map_only(Tensor, Tensor.cpu, image), tiled
 
     def _take_prompt(self, block: int, texts_of: Callable[[str], list[str]]) -> tuple[str, dict[str, Any]] | None:
         def encoded() -> tuple[str, dict[str, Any]] | None:
             prompt = self._new_prompts.pop() if self._new_prompts else None
-            return None if prompt is None else (prompt, self._runner.encode(texts_of(prompt)))
+            return None if prompt is None else (prompt, self._encode(texts_of(prompt)))
 
         if change := self._mesh.from_first(encoded):
             self._record_change("prompt_changes", block=block, prompt=change[0])
@@ -201,11 +203,8 @@ class Run:
         if step.number == 0 and self._done:  # Only the first block's noise is shown.
             return
         self._done += step.number > 0
-        if not all(latents.isfinite().all() for latents in step.latents.values()):
-            raise RunError(
-                f"the latents stopped being finite at step {self._done} of {self._total}: "
-                "a weight is damaged, or the precision is too narrow (fp16 overflows where bf16 does not)"
-            )
+        for latents in step.latents.values():
+            check_finite(latents, self._done, self._total)
         self._trace.on_step(self._done, self._total)
         on_step, on_progress = self._callbacks
         with self._runner.explaining("denoising"), torch.no_grad():
@@ -246,7 +245,7 @@ class Run:
         family = self._family
         values = {**vars(family.engine), **vars(options), "model_id": family.model_id, "device": str(family.device)}
         values["flow_shift"] = fixed_shift(family.scheduler(options).config)
-        values["latents_sha256"] = _digest(sampling.given_noise)
+        values["latents_sha256"] = noise_digest(sampling.given_noise)
         values["image_tiling"] = self._is_image_tiled or None
         values["int8_file"] = any(spec.is_dit and spec.has_int8_file for spec in family.components) or None
         given = {name: value for name, value in values.items() if value is not None and name not in _NOT_RECORDED}
@@ -254,7 +253,22 @@ class Run:
         return {**origin, **given, "loras": _listed(self._setup.loras)}
 
 
-def _digest(noise: Tensor | None) -> str | None:
+def _fingerprint(request: Request) -> bytes:
+    digest = hashlib.sha256(repr((request.prompts, request.options, noise_digest(request.noise))).encode())
+    for image in filter(None, (*request.images, request.mask)):  # The options only name them.
+        digest.update(image.tobytes())
+    return digest.digest()
+
+
+def check_finite(latents: Tensor, done: int, total: int) -> None:
+    if not latents.isfinite().all():
+        raise RunError(
+            f"the latents stopped being finite at step {done} of {total}: "
+            "a weight is damaged, or the precision is too narrow (fp16 overflows where bf16 does not)"
+        )
+
+
+def noise_digest(noise: Tensor | None) -> str | None:
     return None if noise is None else hashlib.sha256(noise.numpy().data).hexdigest()
 
 

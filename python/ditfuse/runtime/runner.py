@@ -1,24 +1,22 @@
 """What one process keeps for all its requests: weights, ranks, LoRAs and recent prompts. Each rank has one."""
 
-import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .. import ops
 from ..errors import RunError, first_line, is_out_of_memory, note
 from ..ops import _cards
-from . import checks, loras, memory, torch_settings
 from . import device as devices
+from . import engine_checks, loras, memory, torch_settings
+from .backends import backends_for
 from .component import Component, ComponentSpec
 from .distributed.degrees import shard_layout
 from .distributed.mesh import DistributedMesh, Mesh
 from .family import Family
+from .prompts import PromptCache
 from .request import Request
 from .weights import Setup, WeightStore
 
@@ -30,13 +28,13 @@ class Runner:
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.degrees = checks.check_engine(family)
-        self._usual_options = checks.usual_options(family)
+        self.degrees = engine_checks.check_engine(family)
+        self._usual_options = engine_checks.usual_options(family)
         self.weights = WeightStore(family.device, family.engine.enable_torch_compile)
         self.mesh = Mesh()
         self.loras = loras.Loras()  # those that new requests get
         self.call_numbers = itertools.count(1)
-        self._encodings: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self.prompts = PromptCache(family, self.weights)
         self._has_failed = False
 
     @property
@@ -68,12 +66,10 @@ class Runner:
     def working(self, activity: str) -> Iterator[None]:
         """The modes in which all work is done. They must never span a yield, or a call to the user's code."""
         engine = self.family.engine
-        # Native attention takes only some head sizes and dtypes, so it must be asked for by itself.
-        attention = engine.attention_backend or ("auto" if engine.kernel_backend in ("cuda", "hip") else None)
         with (
             self.explaining(activity),
             torch_settings.pinned(exact=engine.dit_precision == "fp32"),
-            ops.use_backend(engine.kernel_backend, attention=attention),
+            backends_for(engine, activity),
             _many_recompiles() if engine.enable_torch_compile else contextlib.nullcontext(),
         ):
             yield
@@ -108,6 +104,7 @@ class Runner:
             if self.mesh.degrees != self.degrees:
                 shards = shard_layout(family.engine, self.degrees.world)
                 self.mesh = DistributedMesh(self.degrees, shards, family.device, family.engine.dist_timeout)
+                self.weights.split(self.mesh.tp)
             self.mesh.call_number = next(self.call_numbers)
             self._probe()
         setup = self.plan(request, self.loras)
@@ -134,21 +131,6 @@ class Runner:
             arguments = self.family, self.weights, self.mesh, options, request, chosen
             self.mesh.all_gather_object(lambda: setups.append(memory.plan_request(*arguments)))
         return setups[0]
-
-    def encode(self, prompts: Sequence[str]) -> dict[str, Any]:
-        """Their encodings, on the CPU. Prompts are tokenised every time, so that their notes are given every time."""
-        adapted = self.weights.setup.loras.text_digest  # The setup is that of the request whose turn it is.
-        keys = {prompt: (self.family.tokenize(prompt), adapted) for prompt in dict.fromkeys(prompts)}
-        cache = self._encodings
-        if new := [key for key in dict.fromkeys(keys.values()) if key not in cache]:
-            made = self.family.encode(self.weights, [tokens for tokens, _ in new])
-            cache.update(zip(new, [tree_map_only(Tensor, Tensor.cpu, encoding) for encoding in made], strict=True))
-        for key in keys.values():
-            cache.move_to_end(key)
-        found = {prompt: cache[key] for prompt, key in keys.items()}
-        while len(cache) > self.family.remembered_prompts:
-            cache.popitem(last=False)
-        return found
 
     def peak_memory_mib(self) -> dict[str, int]:
         return devices.peak_memory_mib(self.family.device)

@@ -14,7 +14,7 @@ from ..models.context import Context, Grid, TokenSequence, dense_attention
 from ..options import SamplingOptions
 from . import cuda_graph, schedulers
 from .distributed.mesh import Mesh
-from .family import MOST_TABLED_STEPS, Family, Latents, Stage, Step
+from .family import MOST_TABLED_STEPS, Family, Latents, Source, Stage, Step
 from .sparse_attention import SparseAttention
 from .step_cache import StepCache
 from .weights import WeightStore
@@ -45,7 +45,8 @@ class Sampling:
         self._texts = encodings[0]
         self._take_prompt = take_prompt
         self.given_noise = given_noise
-        self._generator = torch.Generator("cpu").manual_seed(options.seed)
+        drawn_on = family.device if options.generator_device == "cuda" else "cpu"
+        self._generator = torch.Generator(drawn_on).manual_seed(options.seed)
 
     def _to_device(self, encoding: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.family.device), encoding)
@@ -69,9 +70,17 @@ class Sampling:
         prompt, self._texts = change
         return prompt
 
-    def denoise(self, latents: Latents, conds: Sequence[Any]) -> Generator[Step, None, Latents]:
+    def denoise(
+        self, latents: Latents, conds: Sequence[Any], source: Source | None = None
+    ) -> Generator[Step, None, Latents]:
         solvers = {name: self.family.scheduler(self.options) for name in latents}
-        timesteps = solvers["visual"].timesteps
+        first = schedulers.first_step(solvers["visual"], self.options)
+        timesteps = solvers["visual"].timesteps[first:]
+        if source:
+            noise = latents["visual"]
+            sigmas = [*map(float, solvers["visual"].sigmas[first:-1]), 0.0]
+            solvers["visual"].set_begin_index(first)
+            latents = {"visual": source.latents.lerp(noise, sigmas[0])}
         stages = [self.family.stage(float(timestep), self.options) for timestep in timesteps]
         last_predicted = max(step for step, stage in enumerate(stages) if stage.components)
         seeded = "generator" in inspect.signature(solvers["visual"].step).parameters
@@ -86,6 +95,8 @@ class Sampling:
                 name: solver.step(velocity[name], timestep, latents[name], return_dict=False, **extra)[0]
                 for name, solver in solvers.items()
             }
+            if source and source.mask is not None:  # What is kept has as much noise as the rest.
+                latents["visual"] = source.latents.lerp(noise, sigmas[step + 1]).lerp_(latents["visual"], source.mask)
             yield Step(step + 1, latents)
         return latents
 
@@ -132,8 +143,9 @@ class Denoiser:
         shared = sampling, guided, self._timesteps, self._row, self._step_cache
         self._contexts = {branch: StepContext(branch, *shared) for branch in sampling.mesh.own_branches(guided)}
         self._graph = None
-        if sampling.family.engine.enable_breakable_cuda_graph:
-            # Other obstacles were refused with the request, but only the weights show this one.
+        varies = sampling.options.step_cache or sampling.options.sparse_attention
+        if sampling.family.engine.enable_breakable_cuda_graph and not varies:
+            # Other obstacles were noted with the request, but only the weights show this one.
             if any(sampling.weights[spec.name].has_packed_weights for spec in self.stage.components):
                 note("CUDA graphs are not used, since they cannot go with a quantised file")
             else:
@@ -151,6 +163,8 @@ class Denoiser:
         for name in branches[0]:
             cond, uncond = self._sampling.mesh.gather_branches([branch[name] for branch in branches])
             velocity[name] = family.guide(cond, uncond, self.stage.guidance, self._sampling.options)
+            if rescale := self._sampling.options.guidance_rescale:
+                velocity[name] *= 1 + rescale * (cond.std() / velocity[name].std() - 1)
         return velocity
 
 

@@ -64,6 +64,12 @@ def make_scheduler(
     return DMDScheduler(scheduler.timesteps.tolist(), scheduler.config) if options.scheduler == "lcm" else scheduler
 
 
+def first_step(solver: Any, options: SamplingOptions) -> int:
+    """A strength below 1 leaves out the noisiest steps."""
+    steps = options.num_inference_steps
+    return 0 if options.strength is None else int(steps - steps * options.strength) * solver.order
+
+
 def even_sigmas(steps: int) -> np.ndarray:
     return np.linspace(1.0, 1 / steps, steps)
 
@@ -101,19 +107,26 @@ def shift_for_size(config: dict[str, Any], tokens: int) -> float:
 class DMDScheduler:
     """The sampler of few-step models: predict the clean sample, then add fresh noise for the next timestep."""
 
+    order = 1
+
     def __init__(self, timesteps: Sequence[float], config: Mapping[str, Any] | None = None) -> None:
         self.config = config or {}
         self.timesteps = torch.tensor(timesteps, device="cpu")
-        self._following = iter([*timesteps[1:], 0.0])
+        self.sigmas = [timestep / 1000 for timestep in (*timesteps, 0.0)]
+        self.set_begin_index(0)
+
+    def set_begin_index(self, step: int) -> None:
+        self._following = iter(self.sigmas[step + 1 :])
 
     def step(
         self, velocity: Tensor, timestep: Tensor, latents: Tensor, generator: torch.Generator, return_dict: bool
     ) -> tuple[Tensor]:
         clean = latents - float(timestep) / 1000 * velocity
-        sigma = next(self._following) / 1000
+        sigma = next(self._following)
         return (clean.lerp(noise(latents.shape, generator, latents.device), sigma) if sigma else clean,)
 
 
 def noise(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
-    drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    return drawn.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else drawn.to(device)
+    drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
+    is_upload = drawn.is_cpu and device.type == "cuda"
+    return drawn.pin_memory().to(device, non_blocking=True) if is_upload else drawn.to(device)

@@ -9,6 +9,7 @@ from ..errors import InputError, RunError
 from ..models.context import Context
 from . import device as devices
 from .component import NO_DELTAS, Component, ComponentSpec, Deltas, Placement
+from .distributed.sequence import ALONE, Axis
 from .loras import Loras
 
 
@@ -32,6 +33,7 @@ class WeightStore:
         self.device = device
         self.setup = Setup(Loras(), None, MemoryPlan({}, frozenset(), ""))
         self._compiles = compiles
+        self._tp = ALONE
         self._components: dict[str, Component] = {}
         self._is_whole = True  # False after a change that failed midway.
         self._is_closed = False
@@ -46,6 +48,13 @@ class WeightStore:
         for spec in specs:
             if spec.name not in self._components:
                 self._components[spec.name] = Component(spec, self.device, self._compiles)
+                self[spec.name].split(self._tp)
+
+    def split(self, tp: Axis) -> None:
+        """As `Component.split`, for those that it has and those to come."""
+        self._tp = tp
+        for component in self:
+            component.split(tp)
 
     def _changes(self, setup: Setup) -> dict[Component, tuple[str | None, Deltas, Placement]]:
         changes = {}

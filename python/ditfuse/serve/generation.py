@@ -3,33 +3,33 @@
 import contextlib
 import functools
 import math
-import secrets
 import time
 from collections.abc import Callable
 
 from ..io import media
 from ..runtime.pipeline import Pipeline
-from .errors import ApiError, cancelled
+from .checks import JobRequest
+from .errors import ApiError, cancelled, over_limit
+from .loras import LoraRegistry
 from .metrics import Metrics
-from .schemas import SETTINGS, JobRequest
-from .store import Job, Store
+from .store import Store
 from .worker import Task
 
 _SAMPLING_PERCENT = 95  # The rest stands for decoding and saving.
+_SHAPE = ("width", "height", "num_frames", "fps")
 
 
 class Generation(Task):
-    def __init__(self, kind: str, checked: JobRequest, pipeline: Pipeline, store: Store, metrics: Metrics) -> None:
-        super().__init__(kind, f"{kind}_{secrets.token_hex(16)}", checked.notes)
+    def __init__(
+        self, checked: JobRequest, pipeline: Pipeline, loras: LoraRegistry, store: Store, metrics: Metrics
+    ) -> None:
+        self.job = job = checked.job
+        super().__init__(job.kind, job.id, job.notes)
         self.checked = checked
         self._pipeline = pipeline
+        self._loras = loras
         self._store = store
         self._metrics = metrics
-        (prompt,) = checked.request.prompts
-        options = checked.request.options
-        settings = {name: value for name in SETTINGS if (value := getattr(options, name)) is not None}
-        outputs = options.num_outputs_per_prompt
-        self.job = Job(self.name, pipeline.model_id, prompt, settings, checked.format, outputs, notes=checked.notes)
         self._sampled = 0.0  # in outputs
 
     def accept(self) -> None:
@@ -43,6 +43,8 @@ class Generation(Task):
 
     def run(self, carry_on: Callable[[], None]) -> None:
         def on_progress(done: int, total: int) -> None:
+            if (limit := self.checked.max_steps) and total > limit:
+                raise over_limit("num_inference_steps", f"with no num_inference_steps, the model takes {total}", limit)
             if done:
                 self._count_step(total)
             carry_on()
@@ -51,16 +53,28 @@ class Generation(Task):
         request = self.checked.request
         started = time.perf_counter()
         job.status = "in_progress"
-        files = media.ChunkFiles(
-            functools.partial(self._store.file, job), request.options.num_frames, self.checked.quality
-        )
+        if self.checked.loras is None:
+            self._record_usual_loras()
+        self._loras.merge_for_job(self.checked.loras)
+        quality = job.settings.get("output_compression")
+        files = media.ChunkFiles(functools.partial(self._store.file, job), request.options.num_frames, quality)
         with contextlib.closing(self._pipeline.run(request, on_progress=on_progress)) as chunks, files:
             for chunk in chunks:
                 carry_on()
                 files.add(chunk.number, chunk)
                 if chunk.final:
                     files.finish(chunk.number)
+                    # A diffusers pipeline may choose these as it runs.
+                    job.settings = job.settings | {name: chunk.settings[name] for name in _SHAPE}
         job.inference_time_s = round(time.perf_counter() - started, 4)
+
+    def _record_usual_loras(self) -> None:
+        """Among the settings if a request could name them, so that those always make the same result again."""
+        usual = {"lora": [lora.shown() for lora in self._loras.usual]}
+        if all(map(self._loras.is_offered, self._loras.usual)):
+            self.job.settings = self.job.settings | usual
+        else:
+            self.job.server_settings = self.job.server_settings | usual
 
     def _count_step(self, total: int) -> None:
         """Steps start again for each output, and only the first replica reports its own."""

@@ -14,7 +14,9 @@ from .metrics import Metrics
 from .options import ServeOptions
 
 BODY_SECONDS = 120
-MAX_JSON_BYTES = 2**20
+PROBES = ("/health", "/health_generate", "/liveness")
+# Names that no site can point anywhere. The last two are how a container reaches its host.
+_LOCAL_NAMES = ("", "localhost", "host.docker.internal", "host.containers.internal")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob: data:; "
     "media-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -42,8 +44,9 @@ class Guard:
             await send(message)
 
         headers = Headers(scope=scope)
-        uploads = headers.get("content-type", "").lower().startswith("multipart/")
-        limit = self._options.max_body_mib << 20 if uploads else MAX_JSON_BYTES
+        limit = self._options.max_body_mib << 20
+        if scope["method"] == "HEAD":  # uvicorn has the original, and leaves the body out.
+            scope = {**scope, "method": "GET"}
         try:
             self._check_site(scope["path"], headers)
             self._check_key(scope["path"], headers)
@@ -62,13 +65,13 @@ class Guard:
         if (foreign and not follows_a_link) or origin not in (f"http://{host}", f"https://{host}"):
             raise ApiError(403, "cross_origin", "this server takes no requests from other sites' pages")
         # A site can point its own name at this machine, and its pages are then of the same origin. It has no key.
-        name = re.sub(r":\d*$", "", host).strip("[]")
-        if not (options.api_key or options.allow_unauthenticated or _is_ours(name, options.host)):
-            message = "with no --api-key, this server answers only to localhost or an IP address"
+        name = re.sub(r":\d*$", "", host).strip("[]").removesuffix(".")
+        if not (options.api_key or options.allow_unauthenticated or _is_ours(name, options)):
+            message = f"with no --api-key, this server answers to {name[:60]!r} only if --allowed-hosts lists it"
             raise ApiError(403, "unknown_host", message)
 
     def _check_key(self, path: str, headers: Headers) -> None:
-        if not self._options.api_key or path == "/health" or path in self._page:
+        if not self._options.api_key or path in PROBES or path in self._page:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._options.api_key.encode()):
@@ -76,11 +79,11 @@ class Guard:
             raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
-def _is_ours(name: str, bound: str) -> bool:
+def _is_ours(name: str, options: ServeOptions) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:
-        return name in ("", "localhost", bound.lower())
+        return name in (*_LOCAL_NAMES, options.host.lower(), *options.allowed_hosts) or name.endswith(".localhost")
     return True
 
 

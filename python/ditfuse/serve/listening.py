@@ -1,16 +1,30 @@
-"""Opens the server's socket, unless that would offer it to a network with no key."""
+"""Opens the server's sockets, unless that would offer them to a network with no key."""
 
 import ipaddress
 import os
 import socket
 
 from ..errors import InputError
+from ..options import label
 from .options import KEY_VARIABLE, ServeOptions
 
 
-def listen(options: ServeOptions) -> socket.socket:
+def listen_all(options: ServeOptions) -> list[socket.socket]:
+    """On --port, and then on any --webui-port."""
+    first = listen(options)
+    if options.webui_port in (None, first.getsockname()[1]):
+        return [first]
     try:
-        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        return [first, listen(options, "webui_port")]
+    except InputError:
+        first.close()
+        raise
+
+
+def listen(options: ServeOptions, port_option: str = "port") -> socket.socket:
+    port = getattr(options, port_option)
+    try:
+        found = socket.getaddrinfo(options.host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise InputError(f"--host {options.host} is not an address or a known name: {error}") from None
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -23,7 +37,7 @@ def listen(options: ServeOptions) -> socket.socket:
         listener = socket.create_server(address, family=family)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise InputError(f"cannot listen on --host {options.host} --port {options.port}: {reason}") from None
+        raise InputError(f"cannot listen on --host {options.host} {label(port_option)} {port}: {reason}") from None
     # Connections inherit this. Without it, a reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -22,10 +22,10 @@ DRAIN_SECONDS = 5  # for downloads to end
 
 
 class Server:
-    def __init__(self, pipeline: Pipeline, options: ServeOptions, store: Store, listener: socket.socket) -> None:
+    def __init__(self, pipeline: Pipeline, options: ServeOptions, store: Store, *listeners: socket.socket) -> None:
         metrics = Metrics()
         self.worker = Worker(pipeline, options.max_queue_size, metrics)
-        self._listener = listener
+        self._listeners = list(listeners)
         app = Routes(pipeline, options, store, self.worker, metrics).app()
         config = uvicorn.Config(
             app,
@@ -54,7 +54,7 @@ class Server:
     def _answering(self) -> Iterator[None]:
         def answer() -> None:
             try:
-                self._http.run([self._listener])
+                self._http.run(self._listeners)
             finally:
                 self.worker.stop()
 

@@ -1,13 +1,13 @@
 """Jobs and their results on disk: a folder for each, holding job.json and the files that it made."""
 
 import contextlib
-import json
+import itertools
 import re
 import shutil
 import threading
 import time
 import warnings
-from dataclasses import dataclass, field
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +16,11 @@ import filelock
 from ..errors import DitfuseWarning, InputError, RunError, first_line
 from ..io.destination import atomic_write, check_writable
 from .errors import ApiError
+from .record import FORMAT_VERSION, Job, NewerFormatError
 
-# Of job.json and the folder's layout. Raise it when the meaning of a stored name changes.
-FORMAT_VERSION = 1
 _RECORD = "job.json"
 _OURS = re.compile("(video|image)_[0-9a-f]{32}")
-
-
-@dataclass(eq=False)
-class Job:
-    id: str
-    model: str
-    prompt: str
-    settings: dict[str, Any]  # the sampling options, with the defaults filled in
-    format: str
-    outputs: int
-    created: float = field(default_factory=time.time)
-    ended: float | None = None
-    status: str = "queued"
-    progress: int = 0
-    error: dict[str, str] | None = None
-    notes: list[str] = field(default_factory=list)
-    inference_time_s: float | None = None
-
-    @property
-    def kind(self) -> str:
-        return self.id.partition("_")[0]
+_REMEMBERED_DELETIONS = 10_000
 
 
 class Store:
@@ -53,6 +32,9 @@ class Store:
         self._max_jobs = max_jobs
         self._jobs: dict[str, Job] = {}  # oldest first
         self._sizes: dict[str, int] = {}
+        self._places: dict[str, int] = {}
+        self._next_place = itertools.count()
+        self._deleted: deque[str] = deque()
         self._changing = threading.RLock()
         check_writable(folder / ".lock")
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,8 +57,7 @@ class Store:
     def _recover(self) -> None:
         found = [self._read(path) for path in self._folder.iterdir() if _OURS.fullmatch(path.name)]
         for job in sorted(filter(None, found), key=lambda job: job.created):
-            self._jobs[job.id] = job
-            self._sizes[job.id] = self._measured(job)
+            self._enter(job)
         for job in self.jobs():
             if job.ended is None:
                 self.finish(job, ApiError(503, "server_stopped", "the server stopped before this job was finished"))
@@ -84,19 +65,30 @@ class Store:
 
     def _read(self, folder: Path) -> Job | None:
         try:
-            record = json.loads((folder / _RECORD).read_bytes())
-            if (version := record.pop("format_version")) == FORMAT_VERSION:
-                return Job(**{**record, "id": folder.name, "created": float(record["created"])})
-        except FileNotFoundError:  # Cut off while it was being made or deleted.
-            shutil.rmtree(folder, ignore_errors=True)
-            return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if _RECORD not in [file.name for file in folder.iterdir()]:  # Cut off while it was being made or deleted.
+                shutil.rmtree(folder, ignore_errors=True)
+                return None
+            if not (folder / _RECORD).is_file():
+                raise ValueError(f"its {_RECORD} is not a file")
+            job = Job.from_json(folder.name, (folder / _RECORD).read_bytes())
+            self._sizes[job.id] = self._measured(job)
+        except NewerFormatError as version:
+            raise InputError(
+                f"{folder} has format version {version}, and this ditfuse reads up to {FORMAT_VERSION}; "
+                "upgrade it, or give another --output-path"
+            ) from None
+        except (OSError, ValueError, RecursionError) as error:
             warnings.warn(f"{folder} cannot be read, and is left alone: {first_line(error)}", DitfuseWarning, 2)
             return None
-        raise InputError(
-            f"{folder} has format version {version}, and this ditfuse reads {FORMAT_VERSION}; "
-            "upgrade it, or give another --output-path"
-        )
+        return job
+
+    def _enter(self, job: Job) -> None:
+        self._places[job.id] = next(self._next_place)
+        self._jobs[job.id] = job
+
+    def place(self, job_id: str) -> int | None:
+        """Later jobs have higher ones. It outlasts the job, since a client may delete the one that ended its page."""
+        return self._places.get(job_id)
 
     def jobs(self) -> list[Job]:
         return list(self._jobs.values())
@@ -117,7 +109,7 @@ class Store:
             except RunError:
                 self.remove(job)
                 raise
-            self._jobs[job.id] = job
+            self._enter(job)
 
     def finish(self, job: Job, failure: ApiError | None) -> ApiError | None:
         """Returns the failure, which may be that the result could not be kept."""
@@ -129,7 +121,7 @@ class Store:
             if not failure:
                 failure = self._keep(job, ending)
             if failure:
-                error = {"code": failure.code, "message": failure.message}
+                error = {"code": failure.code, "message": failure.message, "param": failure.param}
                 ending = {"ended": time.time(), "error": error, "status": "failed"}
                 with contextlib.suppress(OSError, RunError):  # The first record, too, shows as failed after a restart.
                     for file in (self._folder / job.id).iterdir():
@@ -150,9 +142,14 @@ class Store:
             return ApiError(500, "quota_exceeded", message)
         return None
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, keep_completed: bool = False) -> None:
         with self._changing:
-            self._jobs.pop(job.id, None)
+            if keep_completed and job.status == "completed":
+                raise ApiError(409, "already_completed", "the job has completed, and its result is kept")
+            if self._jobs.pop(job.id, None):
+                self._deleted.append(job.id)
+            if len(self._deleted) > _REMEMBERED_DELETIONS:
+                del self._places[self._deleted.popleft()]
             self._sizes.pop(job.id, None)
             with contextlib.suppress(OSError):  # First, so that a crash leaves no record without its files.
                 (self._folder / job.id / _RECORD).unlink()
@@ -160,11 +157,11 @@ class Store:
 
     def _write(self, job: Job, changes: dict[str, Any]) -> None:
         with atomic_write(self._folder / job.id / _RECORD) as partial:
-            partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **vars(job), **changes}))
+            partial.write_text(job.to_json(changes))
         self._sizes[job.id] = self._measured(job)
 
     def _measured(self, job: Job) -> int:
-        return sum(file.stat().st_size for file in (self._folder / job.id).iterdir())
+        return sum(file.lstat().st_size for file in (self._folder / job.id).iterdir())
 
     def _make_room(self, newest: Job | None) -> None:
         others = [job for job in self.jobs() if job.ended is not None]

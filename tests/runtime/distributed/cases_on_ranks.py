@@ -36,6 +36,10 @@ for model, engine, prompts, request in pickle.loads((folder / "cases").read_byte
                 with pytest.raises(ditfuse.RunError, match="rank 0 has left this request"):
                     list(stream)
             assert torch.equal(pipeline.generate_many(prompts, **request)[0].latents, outputs[0].latents)
+        if "mask_path" in request:
+            own = {"mask_path": request["mask_path"].rotate(180 * int(os.environ["RANK"]))}
+            with pytest.raises(ditfuse.InputError, match="every rank must be given the same prompts, images"):
+                pipeline.generate(prompts[0], **request | own)
         if "dp_size" in engine:  # As the command line asks: only the first rank is sent the others' frames.
             chunks = pipeline.run(pipeline.check(prompts, **request)._replace(for_every_rank=False))
             frames = [len(chunk.frames) for chunk in chunks]

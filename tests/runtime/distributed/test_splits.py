@@ -16,7 +16,7 @@ from ditfuse.options import EngineOptions
 from ditfuse.runtime.distributed import degrees
 from support import ming
 from support.checkpoints import TINY_DIT, save_wan
-from support.families import DISTINCT, FAMILIES, guided_request, picture
+from support.families import ANY, DISTINCT, FAMILIES, MASKED, guided_request, picture
 from support.inside import dit_of
 from support.loras import save_every_method
 from support.ranks import torchrun
@@ -45,6 +45,11 @@ def cases_for(world, tiny, tmp_path):
     for split in SPLITS[world]:
         cases.append((tiny("wan2.1-t2v"), split, ["a cat"], {**ONE_TOKEN, "num_frames": 1, "guidance_scale": 1}))
         cases.append((tiny("qwen-image"), split, ["a cat"], ONE_TOKEN))
+    if world == 2:  # The first image is redrawn inside a mask, and the second is only referred to.
+        for split in (*SPLITS[2], {"dp_size": 2}):
+            cases.append((tiny("qwen-image-edit-2511"), split, ["a hat", "a scarf"], ANY | MASKED))
+        one_token = MASKED | {"image_path": [MASKED["image_path"][0], picture(16, 16)]}
+        cases.append((tiny("flux.2-klein-base"), {"ulysses_degree": 2}, ["a hat"], one_token))
     cases.append((tiny("mova"), {"num_gpus": world, "use_fsdp_inference": True}, ["a cat"], MOVA))
     cases.append((tiny("ming"), {"num_gpus": world}, ["门上写着“福”"], ming.REQUEST))
     causal = {"transformer_path": tiny("longlive") / "longlive.pt", "num_gpus": world}
@@ -145,9 +150,7 @@ def test_what_is_left_open_is_chosen(flags, heads, guided, expected):
         ({"num_gpus": 6, "sp_degree": 2}, "do not make 6 ranks"),
         ({"sp_degree": 4, "ulysses_degree": 3}, "do not make 4 ranks"),
         ({"num_gpus": 999, "device": "auto"}, "999 ranks need as many GPUs"),
-        ({"use_fsdp_inference": True}, "give --num-gpus 2 or more"),
         ({"num_gpus": 4, "use_fsdp_inference": True, "hsdp_shard_dim": 3}, "must be the number of ranks, 4"),
-        ({"num_gpus": 2, "use_fsdp_inference": True, "dit_cpu_offload": True}, "cannot be offloaded as well"),
         ({"num_gpus": 2, "hsdp_shard_dim": 2}, "need --use-fsdp-inference"),
         ({"ring_degree": 2, "attention_backend": "sage"}, "a ring needs the log-sum-exp, which sage does not give"),
     ],

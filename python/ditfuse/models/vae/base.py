@@ -22,22 +22,27 @@ class VAE(nn.Module, abc.ABC):
     stride: int  # pixels along a latent's side
     time_stride = 1  # frames for each latent frame but the first
     tile_pixels: int
+    has_variance = True
 
     def __init__(self, built: Any) -> None:
         super().__init__()
         self.config: Any = built.config
         self.encoder: Any = built.encoder
         self.decoder: Any = built.decoder
-        self.quant_conv: Any = built.quant_conv
-        self.post_quant_conv: Any = built.post_quant_conv
+        self.quant_conv: Any = getattr(built, "quant_conv", None)
+        self.post_quant_conv: Any = getattr(built, "post_quant_conv", None)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.decoder.conv_in.weight.dtype
+        return next(self.decoder.parameters()).dtype
+
+    @property
+    def encoder_dtype(self) -> torch.dtype:
+        return next(self.encoder.parameters()).dtype
 
     @abc.abstractmethod
     def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
-        """Each latent frame of a clip that is the image, [3, H, W], and then grey, but for any `last` frame."""
+        """Both halves of `posterior`, as [2 C, 1, H, W], for each latent frame in turn."""
 
     @abc.abstractmethod
     def decode_tile(self, latents: Tensor, history: History) -> Iterator[Tensor]:
@@ -59,14 +64,19 @@ class VAE(nn.Module, abc.ABC):
         return latent_frames * self.time_stride - (self.time_stride - 1) * at_start
 
     def encode(self, image: Tensor, frames: int, tiled: bool, last: Tensor | None = None) -> Tensor:
-        """The latents of a clip that is the image and then grey, but for any `last` frame."""
+        """The latents of a clip that is the image, [3, H, W], and then grey, but for any `last` frame."""
+        return self.posterior(image, frames, tiled, last)[0]
+
+    def posterior(self, image: Tensor, frames: int, tiled: bool, last: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Those latents, and the ones a standard deviation above them. A draw lies on the line through the two."""
 
         def encode_area(rows: range, columns: range) -> Iterator[Tensor]:
             area = _area(rows, columns, self.stride)
             return self.encode_tile(image[area], frames, None if last is None else last[area])
 
         size = [side // self.stride for side in image.shape[1:]]
-        return torch.cat(list(self._in_tiles(encode_area, size, 1, tiled)), 1).to(image.device)
+        mean, upper = torch.cat(list(self._in_tiles(encode_area, size, 1, tiled)), 1).to(image.device).chunk(2)
+        return mean, upper
 
     def decode(self, latents: Tensor, histories: dict[Any, History] | None, tiled: bool) -> Iterator[Tensor]:
         """The pixels of each latent frame. A video that comes in several parts keeps its `histories` between them."""
@@ -102,6 +112,12 @@ class VAE(nn.Module, abc.ABC):
                 sums[number][area] += result.cpu() * weight
         while sums:
             yield sums.pop(0).div_(total)
+
+
+def mean_and_upper(moments: Tensor) -> Tensor:
+    """[2, C, ...] from an encoder's [1, 2 C, ...], which are means and then the logarithms of variances."""
+    mean, log_variance = moments.float().chunk(2, 1)
+    return torch.cat((mean, mean + (0.5 * log_variance.clamp(-30, 20)).exp()))
 
 
 def _area(rows: range, columns: range, scale: int) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import ops
 from ..loading import KeyMap, LoadSpec, rewriting, same_names
-from .base import VAE, History
+from .base import VAE, History, mean_and_upper
 from .convolutions import channels_last, pointwise, upsampled, wide_attention
 
 
@@ -30,9 +30,9 @@ class ImageVAE(VAE):
         return latents / self.config.scaling_factor + (self.config.shift_factor or 0)
 
     def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
-        moments = self.encoder(image[None].to(self.dtype))
+        moments = self.encoder(image[None].to(self.encoder_dtype))
         moments = moments if self.quant_conv is None else self.quant_conv(moments)
-        yield self.scale(moments[:, : self.config.latent_channels].float()).transpose(0, 1)
+        yield self.scale(mean_and_upper(moments)).flatten(0, 1)[:, None]
 
     def decode_tile(self, latents: Tensor, history: History) -> Iterator[Tensor]:
         yield decode(self, self.unscale(latents.transpose(0, 1)).to(self.dtype))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ..loading import KeyMap, LoadSpec, rewriting, same_names
-from .base import VAE, History
+from .base import VAE, History, mean_and_upper
 from .convolutions import channels_last, pointwise, upsampled, wide_attention
 
 
@@ -36,7 +36,7 @@ class WanVAE(VAE):
 
     def _patches(self, image: Tensor) -> Tensor:
         patches = image.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).permute(0, 4, 2, 1, 3)
-        return patches.flatten(0, 2).to(self.dtype)
+        return patches.flatten(0, 2).to(self.encoder_dtype)
 
     def encode_tile(self, image: Tensor, frames: int, last: Tensor | None) -> Iterator[Tensor]:
         # diffusers' encoder keeps each convolution's last frames in what it is given, by number.
@@ -46,9 +46,9 @@ class WanVAE(VAE):
             if last is not None and not remaining:
                 clip[0, :, -1] = self._patches(last)
             moments = self.quant_conv(self.encoder(clip, feat_cache=history, feat_idx=[0]))
-            latents = moments[0, : self.channels].float()
+            latents = mean_and_upper(moments)
             mean, std = self._statistics(latents)
-            yield (latents - mean) / std
+            yield ((latents - mean) / std).flatten(0, 1)
             clip = clip.new_zeros(1, clip.shape[1], self.time_stride, *clip.shape[3:])
 
     def decode_tile(self, latents: Tensor, history: History) -> Iterator[Tensor]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...errors import InputError
 from ...options import EngineOptions
+from .sequence import shares
 
 
 class Degrees(NamedTuple):
@@ -14,6 +15,7 @@ class Degrees(NamedTuple):
     ring: int = 1
     cfg: int = 1
     ulysses: int = 1
+    tp: int = 1
 
     @property
     def world(self) -> int:
@@ -25,7 +27,14 @@ class Degrees(NamedTuple):
 
 
 def asks_for_ranks(engine: EngineOptions) -> bool:
-    counts = engine.num_gpus, engine.dp_size, engine.sp_degree, engine.ulysses_degree, engine.ring_degree
+    counts = (
+        engine.num_gpus,
+        engine.dp_size,
+        engine.tp_size,
+        engine.sp_degree,
+        engine.ulysses_degree,
+        engine.ring_degree,
+    )
     return bool(engine.enable_cfg_parallel) or any((count or 1) > 1 for count in counts)
 
 
@@ -39,22 +48,23 @@ def choose(engine: EngineOptions, launched: int | None, heads: int, guided: bool
     ulysses = engine.ulysses_degree
     ring = engine.ring_degree
     dp = engine.dp_size or 1
+    tp = engine.tp_size or 1
     cfg = None if engine.enable_cfg_parallel is None else 1 + engine.enable_cfg_parallel
     sequence = engine.sp_degree or (ulysses * ring if ulysses and ring else None)
     named = sequence or (ulysses or 1) * (ring or 1)
-    world = launched or engine.num_gpus or dp * (cfg or 1) * named
-    spare = world // (dp * named)
+    world = launched or engine.num_gpus or dp * tp * (cfg or 1) * named
+    spare = world // (dp * tp * named)
     # Guidance splits with almost no traffic, so it gets the first factor of two.
     cfg = cfg or (2 if spare % 2 == 0 and (guided or sequence) else 1)
-    sequence = sequence or world // (dp * cfg)
+    sequence = sequence or world // (dp * tp * cfg)
     if not ulysses:
         # Ulysses sends less than a ring, but leaves ranks idle unless the heads divide.
-        ulysses = sequence // ring if ring else sequence if no_ring else math.gcd(sequence, heads)
-    degrees = Degrees(dp, ring or sequence // max(ulysses, 1), cfg, ulysses)
+        ulysses = sequence // ring if ring else sequence if no_ring else math.gcd(sequence, *shares(heads, tp))
+    degrees = Degrees(dp, ring or sequence // max(ulysses, 1), cfg, ulysses, tp)
     if degrees.world != world or degrees.ring * degrees.ulysses != sequence:
         raise InputError(
-            f"these degrees do not make {world} ranks: --num-gpus must be --dp-size x --sp-degree, times 2 with "
-            "--enable-cfg-parallel, and --sp-degree must be --ulysses-degree x --ring-degree"
+            f"these degrees do not make {world} ranks: --num-gpus must be --dp-size x --tp-size x --sp-degree, "
+            "times 2 with --enable-cfg-parallel, and --sp-degree must be --ulysses-degree x --ring-degree"
         )
     if degrees.ring > 1 and no_ring:
         raise InputError(f"{no_ring}; use --ulysses-degree in place of --ring-degree")
@@ -63,19 +73,17 @@ def choose(engine: EngineOptions, launched: int | None, heads: int, guided: bool
 
 
 def shard_layout(engine: EngineOptions, world: int) -> tuple[int, int] | None:
-    """How many copies of the DiT's weights there are, and how many ranks hold each."""
+    """How many copies of the DiT's weights there are, and over how many ranks FSDP spreads each --tp-size share."""
     copies = engine.hsdp_replicate_dim
     shards = engine.hsdp_shard_dim
     if not engine.use_fsdp_inference:
         if (copies or 1) > 1 or (shards or 1) > 1:
             raise InputError("--hsdp-replicate-dim and --hsdp-shard-dim need --use-fsdp-inference")
         return None
-    if world == 1:
-        raise InputError("--use-fsdp-inference spreads the weights over ranks; give --num-gpus 2 or more")
-    if engine.dit_cpu_offload or engine.dit_layerwise_offload:
-        raise InputError("--use-fsdp-inference keeps the DiT on the devices, so it cannot be offloaded as well")
-    shards = shards or world // (copies or 1)
-    copies = copies or world // shards
-    if copies * shards != world:
-        raise InputError(f"--hsdp-replicate-dim x --hsdp-shard-dim must be the number of ranks, {world}")
+    alike = world // (engine.tp_size or 1)
+    shards = shards or max(alike // (copies or 1), 1)
+    copies = copies or alike // shards
+    if copies * shards != alike:
+        ranks = "the number of ranks" if alike == world else "the number of ranks over --tp-size"
+        raise InputError(f"--hsdp-replicate-dim x --hsdp-shard-dim must be {ranks}, {alike}")
     return copies, shards

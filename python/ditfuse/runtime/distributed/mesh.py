@@ -1,6 +1,7 @@
 """This process's place among the ranks. Every rank runs the same code, in step with the others."""
 
 import datetime
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from torch import Tensor
 from ...errors import InputError, RunError, first_line
 from ...models.context import Grid, TokenSequence
 from .degrees import Degrees
-from .sequence import Axis, SequenceParallel, all_gather
+from .sequence import ALONE, Axis, SequenceParallel, all_gather, all_reduce
 
 Result = TypeVar("Result")
 _NOTHING, _RESULT, _ERROR = range(3)
@@ -25,6 +26,7 @@ class Mesh:
     rank = replica = 0
     neighbours = 1  # on this machine, itself included
     leads_replica = True
+    tp = ALONE  # the ranks among which each block's heads and columns are split
     shard_mesh: Any = None
     call_number = 0  # Which of the pipeline's calls this rank is working on.
 
@@ -82,19 +84,23 @@ class DistributedMesh(Mesh):
         # Objects travel through the host, so that passing one does not wait for the device.
         self._objects = dist.new_group(timeout=self._timeout, backend="gloo")
         self._groups: dict[str, Any] = {"objects": self._objects}
-        axes = "cfg", "ring", "ulysses", "ring ulysses", "cfg ulysses", "ring cfg ulysses"
+        axes: tuple[str, ...] = "cfg", "ring", "ulysses", "ring ulysses", "cfg ulysses", "ring cfg ulysses"
+        axes += "tp", "ring ulysses tp", "ring cfg ulysses tp"
         self._axes = {names: self._axis(names.split()) for names in axes}
+        self.tp = self._axes["tp"]
         if shards:
             self.shard_mesh = self._shard_mesh(shards, device)
 
     def _shard_mesh(self, shards: tuple[int, int], device: torch.device) -> Any:
         """From groups with our timeout. They are never destroyed, since torch's caches keep the mesh."""
-        ranks = torch.arange(self.degrees.world, device="cpu").view(shards)
-        groups = [dist.new_subgroups_by_enumeration(r.tolist(), timeout=self._timeout)[0] for r in (ranks.T, ranks)]
+        # Only ranks that have the same heads and columns can share them.
+        ranks = torch.arange(self.degrees.world, device="cpu").view(*shards, self.tp.size)
+        members = [ranks.movedim(axis, -1).flatten(0, 1).tolist() for axis in (0, 1)]
+        groups = [dist.new_subgroups_by_enumeration(each, timeout=self._timeout)[0] for each in members]
         from_group = dist.device_mesh.DeviceMesh.from_group
         if shards[0] == 1:
             return from_group(groups[1], device.type)
-        return from_group(groups, device.type, ranks, mesh_dim_names=("copy", "shard"))
+        return from_group(groups, device.type, ranks[..., self.tp.rank], mesh_dim_names=("copy", "shard"))
 
     def _axis(self, names: list[str]) -> Axis:
         """The ranks that differ from this one only along these axes."""
@@ -154,10 +160,14 @@ class DistributedMesh(Mesh):
         ulysses = "ulysses" if guided else "cfg ulysses"
         everyone = self._axes["ring " + ulysses]
         if everyone.size == 1:
-            return TokenSequence(*lengths, grid=grid)
-        if not ring:
-            return SequenceParallel(everyone, everyone, Axis(None, 1, 0), *lengths, grid=grid)
-        return SequenceParallel(everyone, self._axes[ulysses], self._axes["ring"], *lengths, grid=grid)
+            sequence = TokenSequence(*lengths, grid=grid)
+        elif ring:
+            sequence = SequenceParallel(everyone, self._axes[ulysses], self._axes["ring"], *lengths, grid=grid)
+        else:
+            sequence = SequenceParallel(everyone, everyone, ALONE, *lengths, grid=grid)
+        branch = self._axes[f"ring {ulysses} tp"]
+        sequence.all_reduce_max = functools.partial(all_reduce, axis=branch, operation=dist.ReduceOp.MAX)
+        return sequence
 
     def own_branches(self, guided: bool) -> list[int]:
         return [self._axes["cfg"].rank] if guided and self.degrees.cfg == 2 else super().own_branches(guided)

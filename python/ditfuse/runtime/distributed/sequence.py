@@ -24,6 +24,9 @@ class Axis(NamedTuple):
     rank: int
 
 
+ALONE = Axis(None, 1, 0)
+
+
 def shares(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
@@ -78,10 +81,6 @@ class SequenceParallel(TokenSequence):
         ours = ops.attention(q, k, v, return_lse=True, backend=backend)
         outputs, lses = (all_gather(part, self.everyone) for part in ours)
         return functools.reduce(merge_attention, zip(outputs, lses, strict=True))[0].to(q.dtype)
-
-    def all_reduce_max(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values, dist.ReduceOp.MAX, self.everyone.group)
-        return values
 
     def to_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Within the Ulysses group, in one all-to-all for all of the tensors."""
@@ -142,6 +141,14 @@ def _flat(like: Tensor, shapes: list[Any]) -> tuple[Tensor, list[Tensor]]:
     sizes = [math.prod(shape) for shape in shapes]
     buffer = like.new_empty(sum(sizes))
     return buffer, [part.view(shape) for part, shape in zip(buffer.split(sizes), shapes, strict=True)]
+
+
+def all_reduce(x: Tensor, axis: Axis, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+    """In place, if x is contiguous."""
+    x = x.contiguous()
+    if axis.size > 1 and x.numel():
+        dist.all_reduce(x, operation, axis.group)
+    return x
 
 
 def all_gather(x: Tensor, axis: Axis) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Generating into files, with no server: what `ditfuse generate` and `DiffGenerator` share."""
