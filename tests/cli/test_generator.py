@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import ditfuse
 from ditfuse import DiffGenerator, DitfuseWarning, InputError
+from ditfuse.cli import main
+from support.editing import photo
 from support.loras import save_lora
 from support.systems import LONGLIVE, MOVA
 
@@ -55,12 +57,51 @@ def test_several_outputs_come_as_a_list_and_are_named_as_by_the_command(generato
     assert np.array_equal(load_file(results[3].output_file_path)["frames"], expected.frames)
 
 
+@pytest.mark.parametrize(("seed", "seeds"), [([9, 3], [9, 3, 9, 3]), ([9, 3, 0, 7], [9, 3, 0, 7])])
+def test_a_list_of_seeds_is_for_each_prompt_or_for_all(generator, seed, seeds):
+    results = generator.generate({"prompt": ["cat", "dog"], "num_outputs": 2, "seed": seed, "save_output": False})
+    for result, prompt, own in zip(results, ["cat", "cat", "dog", "dog"], seeds, strict=True):
+        assert result.output.seed == result.output.settings["seed"] == own
+        assert np.array_equal(result.samples, generator.pipeline.generate(prompt, seed=own, **SMALL).frames)
+
+
+@pytest.mark.parametrize(("seed", "seeds"), [("9", [9, 10, 9, 10]), ("9 3", [9, 3, 9, 3]), ("9 3 0 7", [9, 3, 0, 7])])
+def test_as_many_images_as_prompts_go_one_to_each_with_its_own_size(tiny, seed, seeds):
+    photo(64, 32).save("cat.png")
+    photo(32, 64, seed=2).save("dog.png")
+    flags = f"--prompt cat dog --image-path cat.png dog.png --seed {seed} --num-outputs 2 --width 32 --num-frames 5"
+    flags += " --num-inference-steps 2 --output-file-path x.safetensors --warmup-resolutions 32x32"
+    assert main(["generate", "--model-path", str(tiny("wan2.1-i2v")), *flags.split()]) == 0
+    with ditfuse.load(tiny("wan2.1-i2v")) as pipeline:
+        for number, (prompt, height) in enumerate([("cat", 16)] * 2 + [("dog", 64)] * 2):
+            request = {**SMALL, "width": 32, "height": height, "image_path": f"{prompt}.png", "seed": seeds[number]}
+            assert np.array_equal(
+                load_file(f"x_{number}.safetensors")["frames"], pipeline.generate(prompt, **request).frames
+            )
+
+
+def test_an_editor_says_when_its_references_are_paired_and_else_shares_them(tiny):
+    images = [photo(64, 64, seed) for seed in range(3)]
+    request = {"width": 32, "height": 32, "num_inference_steps": 2}
+    with DiffGenerator.from_pretrained(tiny("flux.2-klein"), save_output=False, **request) as generator:
+        with pytest.warns(DitfuseWarning, match="each prompt gets its own image"):
+            _, paired = generator.generate({"prompt": ["cat", "dog"], "image_path": images[:2]})
+        _, shared = generator.generate({"prompt": ["cat", "dog"], "image_path": images})
+        assert (paired.prompt_index, paired.prompt) == (1, "dog")
+        for result, seen in ((paired, images[1]), (shared, images)):
+            assert np.array_equal(result.samples, generator.pipeline.generate("dog", image_path=seen, **request).frames)
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
         ({}, "give either --prompt"),
         ({"prompt": []}, "empty list"),
         ({"prompt": "cat", "sead": 1, "enable_upscaling": True}, "(?s)2 problems.*enable_upscaling.*did you mean seed"),
+        ({"prompt": "cat", "seed": [1, 5]}, "lists 2; with --num-outputs-per-prompt 1, a list needs 1$"),
+        ({"prompt": ["cat", "dog"], "seed": [1, 5, 9], "num_outputs": 2}, "a list needs 2 or 4"),
+        ({"prompt": "cat", "seed": [1, -5], "num_outputs": 2}, "from 0 to"),
+        ({"prompt": "cat", "seed": []}, "from 0 to"),
         ({"prompt": "cat", "tp_size": 2}, "an option of ditfuse.load"),
         ({"prompt": "cat", "output_file_name": "a.avi"}, "cannot tell the format"),
     ],

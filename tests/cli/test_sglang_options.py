@@ -264,7 +264,7 @@ def test_all_that_is_wrong_is_reported_at_once():
         ("--transformer-weights-path a --transformer-path b", "weights-path sets --transformer-path, which is already"),
         ("--attention-backend sla_attn", "one of auto"),
         ("--warmup-resolutions 64", "WIDTHxHEIGHT"),
-        ("--seed 1 5", "takes one number"),
+        ("--seed 1 cat", "follows no flag"),
         ("--prompt cat -n", "there is no flag -n"),
     ],
 )

@@ -15,7 +15,7 @@ import ditfuse
 from ditfuse import DitfuseWarning, InputError, RunError, ops
 from ditfuse.cli import first_tuning, main
 from ditfuse.cli.arguments import read_generation
-from ditfuse.offline.files import checked_request
+from ditfuse.offline.requests import checked_requests
 from ditfuse.ops import _cards, _tables
 from ditfuse.options import engine_options
 from ditfuse.pipelines import open_pipeline
@@ -227,7 +227,7 @@ def test_a_preset_is_rounded_down_with_a_note(tiny, name, flags, size):
     model_path, engine, job, _ = read_generation({"model_path": tiny(name), "prompt": "cat", **flags})
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
-        options = checked_request(job, open_pipeline(model_path, engine)).options
+        options = checked_requests(job, open_pipeline(model_path, engine))[0].options
     assert (options.width, options.height) == size
     said = [str(note.message) for note in notes if "cannot make" in str(note.message)]
     assert [words.endswith("makes {} x {}".format(*size)) for words in said] == [True] * (size[1] != 720)

@@ -165,7 +165,8 @@ def _take(flags: Flags, name: str, parse: Parser, values: list[str]) -> None:
     if not values and parse is not boolean:
         raise InputError(f"{label(name)} needs a value")
     if name == "seed" and len(values) > 1 and all(map(str.isdigit, values)):
-        raise InputError("--seed takes one number, from which a prompt's further outputs count up")
+        flags[name] = values
+        return
     if dashed := next((value for value in values[1:] if re.fullmatch(r"-+[A-Za-z-]*", value)), None):
         raise InputError(f"there is no flag {dashed[:100]}")
     if _takes_list(parse):

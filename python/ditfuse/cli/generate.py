@@ -13,9 +13,10 @@ import numpy as np
 
 from ..errors import DecodingError, DitfuseWarning, RunError, note
 from ..io.destination import automatic_path
-from ..offline.files import checked_files, checked_request, dump_perf, perf_record
+from ..offline.files import checked_files, dump_perf, perf_record
 from ..offline.job import Job
 from ..offline.progress import Progress
+from ..offline.requests import checked_requests, chunks_of
 from ..ops import _cards, _tables
 from ..pipelines import open_pipeline
 from ..runtime import device as devices
@@ -47,9 +48,10 @@ def generate(generation: Generation) -> None:
             print(line, file=sys.stderr)
 
     with hub_log_level(flags.log_level if first else "error"), open_pipeline(model_path, engine) as pipeline:
-        request = checked_request(job, pipeline)
+        requests = checked_requests(job, pipeline)
+        request = requests[0]
         options = request.options
-        files = checked_files(job, request) if first else None
+        files = checked_files(job, requests) if first else None
         warmups = warmup_requests(pipeline, request, job.sampling)
         if not request.saved and _cards.card_of(pipeline.device) and not _tables.tables_for(pipeline.device):
             note("this GPU has no tuning table; `ditfuse tune` finds its fastest kernels")
@@ -62,11 +64,12 @@ def generate(generation: Generation) -> None:
         if warmups:
             with devices.timed(timings, "warm-up"):
                 warm_up(pipeline, warmups)
-        size = "" if request.is_size_open else f"{options.width} x {options.height} x {options.num_frames}, "
+        is_sized = len(requests) == 1 and not request.is_size_open
+        size = f"{options.width} x {options.height} x {options.num_frames}, " if is_sized else ""
         say(f"{pipeline.model_id}, {size}{engine.dit_precision} on {pipeline.device}; {_listed(timings)}")
         records = []
         with Progress(talks) as progress, _rescuing_latents(job, pipeline, options.fps, first):
-            chunks = pipeline.run(request, on_progress=progress.on_progress)
+            chunks = chunks_of(requests, pipeline, progress.on_progress)
             for output, path in saved(chunks, files, keeps_part=pipeline.family.is_causal):
                 if path:
                     print(path, flush=True)

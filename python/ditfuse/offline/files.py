@@ -1,22 +1,20 @@
-"""A job's request for one pipeline, and the files that it writes."""
+"""The files that a job writes."""
 
 import functools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._version import __version__
-from ..errors import InputError, note
+from ..errors import InputError
 from ..io import media
 from ..io.destination import atomic_write, automatic_path, check_writable
-from ..options import QUALITIES
-from ..options.presets import with_rounded_preset
+from ..options import QUALITIES, SamplingOptions
 from ..runtime import device as devices
 from ..runtime.output import Output
-from ..runtime.pipeline import Pipeline
 from ..runtime.request import Request
-from ..runtime.trace import TraceRequest
 from .job import Job
 
 PERF_FORMAT_VERSION = 1
@@ -24,32 +22,14 @@ PERF_FORMAT_VERSION = 1
 _CHECKED_AHEAD = 1000
 
 
-def checked_request(job: Job, pipeline: Pipeline) -> Request:
-    flags = job.output
-    if job.latents_path:
-        request = pipeline.check_latents(job.latents_path)
-    else:
-        request = pipeline.check(
-            job.prompts, **with_rounded_preset(job.sampling, pipeline.family.size_rules, pipeline.model_id)
-        )
-    images = job.sampling.get("image_path")
-    if len(job.prompts) > 1 and isinstance(images, (list, tuple)) and len(images) == len(job.prompts):
-        note(f"every prompt gets all {len(images)} images, whereas SGLang would give one to each")
-    trace = None
-    if flags.profile:
-        last_step = None if flags.profile_all_stages else flags.num_profiled_timesteps or 5
-        trace = TraceRequest(automatic_path(job.folder, "trace", ".json"), last_step)
-        check_writable(trace.path)
-    return request._replace(trace=trace, for_every_rank=False)
-
-
-def checked_files(job: Job, request: Request) -> media.ChunkFiles | None:
+def checked_files(job: Job, requests: Sequence[Request]) -> media.ChunkFiles | None:
     """What writes the outputs, if they are saved."""
     flags = job.output
-    options = request.options
+    options = requests[0].options  # They differ only in size.
+    prompts = [prompt for request in requests for prompt in request.prompts]
     quality = QUALITIES[flags.output_quality] or flags.output_compression
-    path_of = functools.partial(_destination, job, request)
-    count = len(request.prompts) * options.num_outputs_per_prompt if flags.save_output else 0
+    path_of = functools.partial(_destination, job, prompts, options)
+    count = len(prompts) * options.num_outputs_per_prompt if flags.save_output else 0
     paths = [path_of(number) for number in range(min(count, _CHECKED_AHEAD))]
     for path in paths:
         media.check_destination(path, options.num_frames, options.fps, quality)
@@ -63,18 +43,18 @@ def checked_files(job: Job, request: Request) -> media.ChunkFiles | None:
     return media.ChunkFiles(path_of, options.num_frames, quality) if flags.save_output else None
 
 
-def _destination(job: Job, request: Request, number: int) -> Path:
+def _destination(job: Job, prompts: Sequence[str], options: SamplingOptions, number: int) -> Path:
     flags = job.output
-    each = request.options.num_outputs_per_prompt
-    suffix = ".png" if request.options.num_frames == 1 else ".mp4"
+    each = options.num_outputs_per_prompt
+    suffix = ".png" if options.num_frames == 1 else ".mp4"
     if flags.output_file_path:
         path = flags.output_file_path
     elif name := flags.output_file_name:
         # A name such as "take-1.5" has no ending, but "clip.avi" has one that must be refused.
         path = job.folder / (name if Path(name).suffix[1:2].isalpha() else name + suffix)
     else:
-        return automatic_path(job.folder, request.prompts[number // each], suffix)
-    if len(request.prompts) * each == 1 or not path.name:
+        return automatic_path(job.folder, prompts[number // each], suffix)
+    if len(prompts) * each == 1 or not path.name:
         return path
     return path.with_name(f"{path.stem}_{number}{path.suffix}")
 

@@ -24,9 +24,10 @@ from ..runtime.output import Output, whole_outputs
 from ..runtime.pipeline import Pipeline
 from ..runtime.request import Request
 from .adapters import Adapters
-from .files import checked_files, checked_request, dump_perf, perf_record
+from .files import checked_files, dump_perf, perf_record
 from .job import JOB_OPTIONS, Job, checked_job, overridden
 from .progress import Progress
+from .requests import checked_requests, chunks_of
 
 _SHAPE = ("width", "height", "num_frames", "adjust_frames", "num_frames_round_down")
 _RETURNING = ("return_frames", "return_file_paths_only")
@@ -92,14 +93,15 @@ class DiffGenerator:
         asked = {name: parse_value(name, boolean, value) for name, value in returning.items() if value is not None}
         job = self._job(given)
         keeps = asked.get("return_frames") or asked.get("return_file_paths_only") is False or not job.output.save_output
-        request = checked_request(job, self.pipeline)._replace(for_every_rank=True)
+        requests = checked_requests(job, self.pipeline, for_every_rank=True)
         if keeps:
-            check_frames_fit(request.options, len(request.prompts) * request.options.num_outputs_per_prompt)
-        files = checked_files(job, request)
+            options = requests[0].options
+            check_frames_fit(options, sum(len(each.prompts) for each in requests) * options.num_outputs_per_prompt)
+        files = checked_files(job, requests)
         started = time.perf_counter()
         finished = []
         with Progress(job.output.log_level == "info") as progress, files or contextlib.nullcontext():
-            for output, frames, path in self._outputs(request, files, progress, bool(keeps)):
+            for output, frames, path in self._outputs(requests, files, progress, bool(keeps)):
                 record = perf_record(output, path, progress.finish_output())
                 result = _result(output, frames, record, time.perf_counter() - started)
                 finished.append((_with_media(result, output) if keeps else result, record))
@@ -156,12 +158,12 @@ class DiffGenerator:
         return job
 
     def _outputs(
-        self, request: Request, files: ChunkFiles | None, progress: Progress, keeps: bool
+        self, requests: list[Request], files: ChunkFiles | None, progress: Progress, keeps: bool
     ) -> Iterator[tuple[Output, int, Path | None]]:
         """Each output, or else its last chunk, with its count of frames, once its file is whole."""
         kept: dict[int, list[Output]] = {}
         frames: dict[int, int] = {}
-        for chunk in self.pipeline.run(request, on_progress=progress.on_progress):
+        for chunk in chunks_of(requests, self.pipeline, progress.on_progress):
             number = chunk.number
             frames[number] = frames.get(number, 0) + len(chunk.frames)
             kept[number] = [*kept.get(number, ()), chunk] if keeps else [chunk]

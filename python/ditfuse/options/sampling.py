@@ -12,6 +12,12 @@ MAX_SIDE = 8192
 MAX_FRAMES = 10_000_001
 MAX_BLOCKS = 400_000
 MAX_SEED = 2**63 - 1
+_SEED = number(0, MAX_SEED, whole=True)
+
+
+def seed_or_list(value: Any) -> Any:
+    """`Pipeline.check` moves a list into the request, so the options that a model sees have one seed."""
+    return several(_SEED)(value) if isinstance(value, (list, tuple)) and value else _SEED(value)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class CommonOptions:
     num_inference_steps: int = option(number(1, 1000, whole=True), "denoising steps")
     guidance_scale: float = option(number(0, 100), "as in the model's reference pipeline")
     flow_shift: float | None = option(number(0.01, 100), "overrides the shift in the checkpoint's scheduler")
-    seed: int = option(number(0, MAX_SEED, whole=True), "default 42; further outputs of a prompt count up from it", 42)
+    seed: int = option(seed_or_list, "default 42; further outputs of a prompt count up from it, or give one each", 42)
     num_outputs_per_prompt: int = option(number(1, 1000, whole=True), "default 1", 1)
     scheduler: str | None = option(choice("euler", "unipc", "lcm", uni_pc="unipc"), "euler, unipc or lcm")
     sigmas: tuple[float, ...] | None = option(parsers.sigmas, "each step's noise before the shift, as in 1,0.75,0.5")

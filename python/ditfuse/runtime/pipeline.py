@@ -13,13 +13,14 @@ from torch import Tensor
 from ..errors import InputError, note
 from ..options import FileOptions, SamplingOptions, accepted, parse_options, parse_value
 from ..options.parsers import nonblank
+from ..options.sampling import seed_or_list
 from . import loras
 from .device import check_frames_fit
 from .distributed.launcher import Launcher, RemoteRun
 from .distributed.mesh import launched
 from .interface import AdoptsLoras, Backend, NativeRunner, Running
 from .output import Output, whole_outputs
-from .request import Request
+from .request import Request, with_seeds
 from .run import Callbacks, ProgressCallback, Run, StepCallback
 from .turns import Turns
 from .weights import WeightStore
@@ -71,7 +72,11 @@ class Pipeline:
 
     def check(self, prompts: Iterable[str], **given: Any) -> Request:
         """Raises InputError for bad input. It needs no weights, and does not wait for its turn."""
-        return self._runner.check(prompts, accepted(given, SamplingOptions, besides=["latents"]))
+        given = accepted(given, SamplingOptions, besides=["latents"])
+        if not isinstance(given.get("seed"), (list, tuple)):
+            return self._runner.check(prompts, given)
+        seeds = seed_or_list(given["seed"])
+        return with_seeds(self._runner.check(prompts, given | {"seed": seeds[0]}), seeds)
 
     def check_latents(self, latents: Tensor | str | os.PathLike[str]) -> Request:
         return self._runner.check_latents(latents)

@@ -49,6 +49,23 @@ class Request(NamedTuple):
     mask: Image.Image | None = None  # grey, of the first image's shape, and white where that is redrawn
     call: Any = None  # for a diffusers pipeline: its class, and the arguments that the options come to
     is_size_open: bool = False  # Then that pipeline chooses as it runs, and the options' size is only a guess.
+    seeds: tuple[int, ...] = ()  # if the caller listed them, one for each output in turn
+
+    def options_of(self, number: int) -> SamplingOptions:
+        """With that output's seed."""
+        counted = self.options.seed + number % self.options.num_outputs_per_prompt
+        return dataclasses.replace(self.options, seed=self.seeds[number % len(self.seeds)] if self.seeds else counted)
+
+
+def with_seeds(request: Request, seeds: tuple[int, ...]) -> Request:
+    each = request.options.num_outputs_per_prompt
+    counts = sorted({each, each * len(request.prompts)})
+    if len(seeds) not in counts:
+        needed = " or ".join(map(str, counts))
+        raise InputError(
+            f"seed (--seed) lists {len(seeds)}; with --num-outputs-per-prompt {each}, a list needs {needed}"
+        )
+    return request._replace(seeds=seeds)
 
 
 def parse_request(

@@ -145,8 +145,8 @@ class Run:
                     adapted = self._setup.loras.text_digest
                 # A replica with nothing left to do repeats the last output, since sharded weights need every rank.
                 index = min(wanted, count - 1)
-                options = dataclasses.replace(request.options, seed=request.options.seed + index % each)
                 number = first * each + index
+                options = request.options_of(number)
                 noise = None if request.noise is None else request.noise[number % len(request.noise)][None]
                 parts = self._family, self._runner.weights, mesh
                 sampling = Sampling(*parts, prompts[index // each], options, (texts, image), self._take_prompt, noise)
@@ -254,7 +254,8 @@ class Run:
 
 
 def _fingerprint(request: Request) -> bytes:
-    digest = hashlib.sha256(repr((request.prompts, request.options, noise_digest(request.noise))).encode())
+    described = request.prompts, request.options, request.seeds, noise_digest(request.noise)
+    digest = hashlib.sha256(repr(described).encode())
     for image in filter(None, (*request.images, request.mask)):  # The options only name them.
         digest.update(image.tobytes())
     return digest.digest()

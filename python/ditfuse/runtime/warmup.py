@@ -38,9 +38,11 @@ def warmup_requests(
         return [_trial(request)]
     if request:
         size = {} if request.is_size_open else {"width": request.options.width, "height": request.options.height}
-        prompts, usual = request.prompts[:1], {**(sampling or {}), **size}
+        # `sampling` may also list the seeds and images of other prompts.
+        images = request.images[:-1] if request.options.last_image_path else request.images
+        prompts, usual = request.prompts[:1], {**(sampling or {}), **size, "seed": None, "image_path": images or None}
     else:
-        prompts, usual = [PROMPT], _stand_in_images(pipeline)
+        prompts, usual = [PROMPT], stand_in_images(pipeline)
     try:
         asked = [{**usual, **changes, **size} for size in sizes or [{}]]
         rounded = [with_rounded_preset(each, pipeline.family.size_rules, pipeline.model_id) for each in asked]
@@ -55,7 +57,7 @@ def _trial(request: Request) -> Request:
     return request._replace(prompts=request.prompts[:1], options=options, trace=None)
 
 
-def _stand_in_images(pipeline: Pipeline) -> dict[str, Any]:
+def stand_in_images(pipeline: Pipeline) -> dict[str, Any]:
     family = pipeline.family
     white = Image.new("RGB", (family.defaults.width or 512, family.defaults.height or 512), "white")
     needed = {"image_path": family.needs_image, "last_image_path": family.needs_image, "mask_path": family.needs_mask}

@@ -25,6 +25,8 @@ def test_each_output_is_what_its_seed_gives_alone(sd3):
     assert [(o.settings["prompt"], o.seed) for o in outputs] == [("a cat", 5), ("a cat", 6), ("a dog", 5), ("a dog", 6)]
     (chunk,) = sd3.stream("a dog", seed=6, **STEPS)
     assert torch.equal(chunk.latents, outputs[3].latents) and not torch.equal(chunk.latents, outputs[2].latents)
+    listed = sd3.generate_many(["a cat", "a dog"], seed=[6, 5], **STEPS)
+    assert torch.equal(listed[0].latents, outputs[1].latents) and torch.equal(listed[1].latents, outputs[2].latents)
     assert chunk.timings.keys() == {"text_encoder", "denoising", "decoding"}
     assert torch.equal(state, torch.get_rng_state())
 

@@ -1,7 +1,6 @@
 """One request in flight on a diffusers pipeline. Each output is one call of a pipeline object of its own."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import time
@@ -57,8 +56,7 @@ class DiffusersRun:
         self._trace = Trace(request.trace, 0, 1)
         try:
             for number in range(len(request.prompts) * each):
-                options = dataclasses.replace(request.options, seed=request.options.seed + number % each)
-                output = self._output(request.prompts[number // each], options, number)
+                output = self._output(request.prompts[number // each], request.options_of(number), number)
                 self._trace.stop()
                 yield output
         finally:
