@@ -8,7 +8,7 @@ from fastapi.openapi.models import OpenAPI
 
 import ditfuse
 from ditfuse.options import SamplingOptions, option_names
-from ditfuse.serve import replies
+from ditfuse.serve import replies, status_replies
 from serve.harness import CLIP, QUICK, Api
 
 
@@ -122,3 +122,14 @@ def test_replies_have_the_shapes_that_openapi_gives(api):
     replies.Pictures.model_validate(api.ok("POST", "/v1/images/generations", QUICK), strict=True)
     replies.JobList.model_validate(api.ok("GET", "/v1/jobs"), strict=True)
     replies.Error.model_validate(api.call("GET", "/other").json, strict=True)
+
+
+def test_status_and_lora_replies_have_the_shapes_that_openapi_gives(host, shelf):
+    api = host(lora_dir=shelf)
+    paths = api.ok("GET", "/openapi.json")["paths"]
+    calls = [("POST", "/v1/set_lora", {"lora_path": "ink"}), ("POST", "/v1/merge_lora_weights", {})]
+    calls += [("GET", path, None) for path in paths if not re.search("metrics|videos|images|jobs", path)]
+    for method, path, body in [*calls, ("POST", "/v1/unmerge_lora_weights", {})]:
+        if operation := paths[path].get(method.lower()):
+            name = operation["responses"]["200"]["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+            getattr(status_replies, name).model_validate(api.ok(method, path.format(name="demo"), body), strict=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +25,7 @@ from .model import ServedModel
 from .openapi import PREFER, taking
 from .options import ServeOptions
 from .replies import Picture, Pictures, ShownJob, address, send, shown
+from .status_replies import LoraChange, LoraList
 from .store import Store
 from .uploads import UPLOADS
 from .worker import Task, Worker
@@ -57,10 +59,11 @@ class WorkRoutes:
         router.post("/videos", openapi_extra=taking(bodies.video), response_model=ShownJob)(self.create_video)
         router.post("/images/generations", openapi_extra=taking(bodies.image, PREFER), **pictures)(self.create_images)
         router.post("/images/edits", openapi_extra=taking(bodies.edit, PREFER), **pictures)(self.edit_images)
-        router.post("/set_lora", openapi_extra=taking(schemas.SetLora))(self.set_lora)
-        router.post("/merge_lora_weights", openapi_extra=taking(schemas.MergeLora))(self.merge_loras)
-        router.post("/unmerge_lora_weights", openapi_extra=taking(schemas.UnmergeLora))(self.unmerge_loras)
-        router.get("/list_loras")(self.list_loras)
+        change = functools.partial(router.post, response_model=LoraChange)
+        change("/set_lora", openapi_extra=taking(schemas.SetLora))(self.set_lora)
+        change("/merge_lora_weights", openapi_extra=taking(schemas.MergeLora))(self.merge_loras)
+        change("/unmerge_lora_weights", openapi_extra=taking(schemas.UnmergeLora))(self.unmerge_loras)
+        router.get("/list_loras", response_model=LoraList)(self.list_loras)
         return router
 
     async def create_video(self, request: Request) -> Response:
