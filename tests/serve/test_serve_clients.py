@@ -75,6 +75,26 @@ def test_a_seed_of_minus_one_is_drawn_and_reported_and_can_be_the_default(api, h
         assert np.array_equal(pixels(server.content(first["id"])), drawn(server, seed=seed))
 
 
+@pytest.mark.parametrize(
+    ("name", "default", "shown", "own"),
+    [
+        ("wan2.1-t2v", {"flow_shift": 9}, {}, {"flow_shift": 2}),
+        ("wan2.1-t2v", {"flow_shift": 9}, {}, {"dmd_denoising_steps": [1000, 500]}),
+        ("wan2.1-t2v", {"dmd_denoising_steps": [1000, 500]}, {"num_inference_steps": 2}, {"scheduler": "euler"}),
+        ("flux.1-dev", {"embedded_cfg_scale": 9}, {"guidance_scale": 9}, {"guidance_scale": 2}),
+    ],
+)
+def test_the_operators_sampling_holds_until_a_request_chooses_its_own(host, load, name, default, shown, own):
+    pipeline = load(name)
+    api = host(pipeline, **default)
+    assert (default | shown).items() <= api.ok("GET", "/v1/models")["data"][0]["defaults"].items()
+    small = {"width": 32, "height": 32, "num_inference_steps": 2}
+    expected = [pipeline.generate("cat", num_frames=1, **small, **each).frames[0] for each in (default, own)]
+    made = [api.ok("POST", "/v1/images/generations", {"prompt": "cat", **small, **each}) for each in ({}, own)]
+    assert np.array_equal([pixels(api.content(reply["id"])) for reply in made], expected)
+    assert not np.array_equal(*expected) and (default | shown).items() <= api.job(made[0]["id"]).items()
+
+
 def test_openais_and_sglangs_other_fields_get_a_note_where_they_have_no_effect(api):
     idle = {"quality": "hd", "style": "vivid", "moderation": "low", "output_compression": 50}
     silent = {"partial_images": 0, "background": "auto", "safety_identifier": "a", "response_format": "b64_json"}

@@ -275,6 +275,8 @@ def test_with_a_key_any_name_will_do(api):
         ("--port 0 --webui-port {taken}", "--webui-port"),
         ("--allowed-hosts http://gpu.lan", "no scheme or port"),
         ("--default-seed=-2", "from -1"),
+        ("--flow-shift 0", "from 0.01"),
+        ("--model-path demo --port 0 --output-path {folder} --embedded-cfg-scale 3", "not supported by demo"),
         ("--max-queue 2", "did you mean --max-queue-size"),
     ],
 )

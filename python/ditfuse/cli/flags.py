@@ -31,7 +31,7 @@ from ..options.parsers import Parser, boolean, nonblank
 from ..options.problems import Problems
 from ..options.spellings import RENAMED, SHORTHANDS, SYNONYMS
 from ..options.suggestions import suggestion
-from ..serve.options import AccessOptions, Limits, ServeOptions
+from ..serve.options import AccessOptions, Limits, RequestDefaults, ServeOptions
 from .measuring import BenchOptions, TuneOptions
 
 _SWITCH: dict[str, Any] = {"nargs": "?", "metavar": "BOOL"}
@@ -66,7 +66,7 @@ COMMANDS = {
     ),
     "serve": Command(
         "keep a model loaded, for HTTP clients",
-        (SourceOptions, AccessOptions, Limits, *_ENGINE),
+        (SourceOptions, AccessOptions, Limits, RequestDefaults, *_ENGINE),
         "ditfuse serve --model-path MODEL [options]",
     ),
     "doctor": Command("show what was built, and check every kernel", (DoctorOptions,)),

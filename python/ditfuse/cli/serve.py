@@ -37,6 +37,7 @@ def _load_and_serve(service: Service) -> None:
     from ..pipelines import open_pipeline
     from ..runtime.distributed.mesh import launched
     from ..runtime.warmup import warm_up, warmup_requests
+    from ..serve.defaults import Defaults
     from ..serve.server import Server
     from ..serve.store import Store
     from .first_tuning import tune_if_untuned
@@ -49,6 +50,7 @@ def _load_and_serve(service: Service) -> None:
         open_pipeline(service.model_path, service.engine) as pipeline,
         contextlib.closing(Store(options.output_path, options.max_disk, options.max_stored_jobs)) as store,
     ):
+        Defaults(pipeline, options)  # Those that the model cannot take are refused before its weights load.
         # A full collection stops every thread while it walks the libraries' objects. Weights come later, and stay in.
         gc.freeze()
         if warmups := warmup_requests(pipeline):

@@ -108,7 +108,8 @@ class RequestChecker:
         sampling = {name: given[name] for name in schemas.SETTINGS[kind] if name in given} | given.get("size", {})
         if kind == "image":
             sampling["num_frames"] = 1
-        if sampling.setdefault("seed", self._model.default_seed) == -1:
+        sampling = self._model.defaults.filled(sampling)
+        if sampling["seed"] == -1:
             sampling["seed"] = secrets.randbelow(2**31)  # Every language's numbers hold it exactly.
         parsed = parse_options(self._pipeline.defaults, sampling)
         self._check_limits(parsed, sampling, "num_frames")

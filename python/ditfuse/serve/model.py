@@ -5,6 +5,7 @@ from typing import Any
 
 from ..options import CommonOptions, option_names
 from ..runtime.pipeline import Pipeline
+from .defaults import Defaults
 from .errors import ApiError
 from .options import ServeOptions
 from .schemas import APPROXIMATE, SETTINGS
@@ -14,7 +15,7 @@ class ServedModel:
     def __init__(self, pipeline: Pipeline, options: ServeOptions) -> None:
         self._pipeline = pipeline
         self._started = time.time()
-        self.default_seed = options.default_seed
+        self.defaults = Defaults(pipeline, options)
         self.name = options.served_model_name or pipeline.model_id
         family = pipeline.family
         usual = pipeline.defaults
@@ -86,6 +87,6 @@ class ServedModel:
         """The common sampling fields and this model's own. None leaves the choice to the model."""
         family = self._pipeline.family
         taken = {*option_names(CommonOptions), *APPROXIMATE, *family.own_options}
-        values = {**vars(self._pipeline.defaults), "seed": self.default_seed}
+        values = vars(self._pipeline.defaults) | self.defaults.shown
         values |= {name: getattr(family.engine, name) for name in APPROXIMATE}
         return {name: values[name] for name in SETTINGS[self.kind] if name in taken}

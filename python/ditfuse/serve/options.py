@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..options import MAX_SEED, MAX_SIDE, option
+from ..options import MAX_SEED, MAX_SIDE, SamplingOptions, option
+from ..options.fields import parsers_of
 from ..options.parsers import MAX_TEXT, boolean, byte_count, choice, nonblank, number, path, several
 
 KEY_VARIABLE = "DITFUSE_API_KEY"
@@ -61,6 +62,19 @@ class Limits:
     max_outputs: int = _up_to(1000, "pictures in one request", 10)
 
 
+def _default_for(name: str, help: str) -> Any:
+    return option(parsers_of(SamplingOptions)[name], help)
+
+
 @dataclass(frozen=True)
-class ServeOptions(Limits, AccessOptions):
+class RequestDefaults:
+    """Sampling, for requests that do not choose their own"""
+
+    flow_shift: float | None = _default_for("flow_shift", "overrides the shift in the checkpoint's scheduler")
+    embedded_cfg_scale: float | None = _default_for("embedded_cfg_scale", "FLUX dev: the guidance scale")
+    dmd_denoising_steps: tuple[float, ...] | None = _default_for("dmd_denoising_steps", "Wan: as in 1000,757,522")
+
+
+@dataclass(frozen=True)
+class ServeOptions(RequestDefaults, Limits, AccessOptions):
     """All that is not the pipeline's."""
