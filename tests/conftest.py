@@ -1,4 +1,6 @@
+import atexit
 import functools
+import gc
 import os
 import shutil
 
@@ -25,6 +27,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+atexit.register(gc.unfreeze)  # At exit, Triton's bindings report whatever was never collected.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _older_objects_frozen():
+    """Closing a pipeline collects garbage, and would take seconds to walk every library and every collected test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
