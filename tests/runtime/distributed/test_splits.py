@@ -94,7 +94,8 @@ def cases_for(world, tiny, tmp_path):
     return cases
 
 
-@pytest.mark.parametrize("world", [2, *(pytest.param(world, marks=pytest.mark.slow) for world in (3, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [2, 3, 4])
 def test_equal_to_one_rank(tiny, tmp_path, world):
     cases, alone = cases_for(world, tiny, tmp_path), {}
     (tmp_path / "cases").write_bytes(pickle.dumps(cases))

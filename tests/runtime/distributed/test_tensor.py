@@ -137,6 +137,7 @@ def run_on_ranks(add_cases, world, tiny, folder):
     return ranks
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one(tiny, tmp_path):
     ranks = run_on_ranks(on_two, 2, tiny, tmp_path)
     before, adapted, after = ranks[0]["wan2.1-t2v: LoRA"]["latents"]
